@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO_MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
+
+.PHONY: demo test
+
+demo: .venv/.runtime
+	$(BIN)/python -m experiments.cache --model $(DEMO_MODEL) --out runs/demo
+	$(BIN)/python -m analyses.similarity runs/demo
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,126 @@
+"""python -m experiments.cache"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any, Literal
+
+import interp
+from interp.cli import ModelOptions, run_command, words
+from interp.defaults import IMAGE_MODEL, RUN, TEXT_MODEL
+from interp.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ModelOptions):
+    """Run a model over examples and cache its activations. Running it again resumes."""
+
+    inputs: str = "mazes"
+    """mazes, actions, or a path: CSV, TSV, JSON Lines, text, COCO, or a folder of images."""
+    tokens: str | None = None
+    """image, last, all, response, or a span's name. By default image if all have one, else last."""
+    layers: list[str] | None = None
+    """Such as 0 8 16 final. By default all."""
+    site: list[str] = field(default_factory=lambda: ["residual"])
+    """Any of residual, attention and mlp; or vision, the tower's own layers."""
+    pool: Literal["mean", "regions", "parts"] | None = None
+    """Store the tokens' mean, a row for each region, or a row for each part of the span."""
+    out: Path = RUN
+    """The cache folder."""
+    overwrite: bool = False
+    """Replace whatever in that folder differs from this run."""
+    inspect: bool = False
+    """Only print the architecture and the first example's tokens, and draw the token grid."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """Fields and the columns that hold them, as in: --columns prompt question group author."""
+    prompt: str | None = None
+    """The prompt for rows, or images, that have none."""
+    grid: tuple[int, int] | None = None
+    """Rows and columns of regions, for images that have none."""
+    images: Path | None = None
+    """The folder that image paths are relative to. By default the input file's."""
+    masks: bool = False
+    """Use a COCO file's outlines rather than its boxes."""
+    no_chat: bool = False
+    """Give the model the bare text, without its chat template."""
+    n_mazes: int = 12
+    """With --inputs mazes: how many, over four levels."""
+    maze_size: int = 13
+    """With --inputs mazes: their rows and columns."""
+    seed: int = 0
+    """For the mazes or the action layouts."""
+    layouts: Path | None = None
+    """With --inputs actions: a JSON file of layouts."""
+    workers: int | None = None
+    """Spread the run over this many Ray workers, each with a model. Needs the ray extra."""
+    ray_address: str | None = None
+    """A Ray cluster to use. By default a local Ray is started."""
+    shard: str | None = None
+    """I/N computes part I of N, counted from 0, as in a Slurm array."""
+
+
+def run(options: Options) -> None:
+    examples = _examples(options)
+    first = next(stream := iter(examples))
+    sees = any(e.images for e in examples) if isinstance(examples, list) else bool(first.images)
+    is_maze = "on_path" in first.region_labels
+    model = options.open_model(IMAGE_MODEL if sees else TEXT_MODEL, for_mazes=is_maze)
+    if options.inspect:
+        print(found := interp.inspect(model, first))
+        if found.figure:
+            interp.figures.save(found.figure, options.out / "token-grid")
+            print(f"\nThe token grid is drawn in {options.out / 'token-grid.png'}")
+        return
+    part = re.fullmatch(r"(\d+)/(\d+)", options.shard or "")
+    if options.shard and not part:
+        raise InputError(f"--shard takes I/N, such as 0/4, not {options.shard!r}.")
+    try:
+        cache = interp.capture(
+            model,
+            chain([first], stream),
+            tokens=options.tokens,
+            layers=words(options.layers),
+            site=words(options.site) or (),
+            pool=options.pool,
+            out=options.out,
+            overwrite=options.overwrite,
+            workers=options.workers,
+            ray_address=options.ray_address,
+            shard=(int(part[1]), int(part[2])) if part else None,
+        )
+    except interp.PartDone as done:
+        print(done)
+    else:
+        print(cache)
+
+
+def _examples(options: Options) -> Iterable[Any]:
+    from interp.mazes import actions
+
+    source: Any = options.inputs
+    if source == "mazes":
+        mazes = interp.mazes.graded(options.n_mazes, size=options.maze_size, seed=options.seed)
+        return interp.mazes.examples(mazes)
+    if source == "actions":
+        path = options.layouts
+        layouts = actions.read_layouts(path) if path else actions.study_layouts(options.seed)
+        source = actions.action_examples(layouts)
+    return interp.read_examples(
+        source,
+        columns=options.columns,
+        prompt=options.prompt,
+        grid=options.grid,
+        images=options.images,
+        masks=options.masks,
+        chat=not options.no_chat,
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_command("experiments.cache", Options, run, argv)
+
+
+if __name__ == "__main__":
+    main()

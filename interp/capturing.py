@@ -1,0 +1,232 @@
+"""`capture`: from examples to a cache, computing only what the folder does not hold yet."""
+
+import logging
+import os
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from caches import CacheError, ShardWriter, Transaction, read_manifest
+from interp.cache import Cache, open_cache
+from interp.edits import Edits, Tokens, check_ids
+from interp.errors import InputError
+from interp.examples import Example
+from interp.inputs import Inputs, read_examples
+from interp.jobs import Job, Spec, compute, make_job, make_spec
+from interp.models.hardware import dtype_name
+from interp.models.model import Model
+from interp.models.processors import preprocessing
+from interp.prompts import Encoder
+from interp.survey import Survey, changes, survey
+
+log = logging.getLogger("interp")
+WINDOW_TOKENS = 2**19
+_LIBRARIES = ("torch", "transformers", "nnsight", "pillow")
+
+
+def capture(
+    model: Model,
+    examples: Inputs,
+    *,
+    tokens: Tokens | None = None,
+    layers: Any = None,
+    site: str | Sequence[str] = "residual",
+    pool: str | None = None,
+    edits: Edits = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    shard: tuple[int, int] | None = None,
+    progress: bool = True,
+) -> Cache:
+    """Cache activations in `out`, or in a folder that lasts as long as the returned cache.
+
+    `tokens` is "image", "last", "all", "response", a span's name or a list of positions; by
+    default "image" if every example has one, and else "last". `layers=None` is every layer.
+    `pool` stores the tokens' "mean", one row for each of the "regions", or one for each of a
+    span's "parts".
+
+    Calling again resumes, and computes only what was added. Anything that would replace stored
+    results is refused unless `overwrite` is set, which still keeps whatever is unchanged.
+
+    `workers` spreads the run over Ray. `shard=(i, n)` computes part i of n, counted from 0, and
+    raises `PartDone` if other parts are still missing.
+    """
+    if not isinstance(model, Model):
+        raise InputError("capture takes the result of interp.load_model(...) as its model.")
+    if shard and (not 0 <= shard[0] < shard[1] or overwrite or out is None):
+        raise InputError("A shard is I/N with 0 <= I < N. It needs a folder, and cannot overwrite.")
+    with ExitStack() as stack:
+        spool = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="interp-images-")))
+        given = read_examples(examples, spool=spool)
+        check_ids(edits, {example.id for example in given})
+        if tokens is None:
+            tokens = "image" if all(example.images for example in given) else "last"
+        spec = make_spec(model, tokens, layers, site, pool, edits)
+        folder = Path(out) if out is not None else Path(tempfile.mkdtemp(prefix="interp-"))
+        scrap = stack.enter_context(ExitStack())
+        if out is None:
+            scrap.callback(shutil.rmtree, folder, ignore_errors=True)
+        encoder = Encoder(model if overwrite else _in_recorded_dtype(model, folder))
+        found = survey(encoder, spec, given, progress=progress)
+        if found.pictures and not model.vision:
+            warnings.warn(
+                f"The token geometry of {model.name} is unknown: its activations are cached, "
+                "but they have no boxes and cannot be mapped onto regions.",
+                stacklevel=2,
+            )
+        transaction = stack.enter_context(Transaction(folder, part=shard and "{}-of-{}".format(*shard)))
+        stored = _begin(transaction, encoder.model, spec, found, overwrite=overwrite)
+        keys = sorted(found.work, key=lambda key: _sharing_order(encoder, found.work[key][0]))
+        if shard:
+            keys = keys[len(keys) * shard[0] // shard[1] : len(keys) * (shard[0] + 1) // shard[1]]
+        keys = [key for key in keys if key not in stored]
+        with ThreadPoolExecutor(1) as thread:
+            own_notes = not shard or shard[0] == 0
+            notes = thread.submit(_annotate, transaction, found, stored) if own_notes else None
+            if workers or ray_address:
+                from interp.distributed import fill_with_ray
+
+                steps = fill_with_ray(transaction, encoder.model, spec, found, keys, workers, ray_address)
+            else:
+                steps = _fill(transaction, encoder, spec, found, keys)
+            bar = tqdm(desc="Capturing", total=len(keys), disable=not (progress and keys))
+            with closing(steps), bar:
+                for n_done in steps:
+                    bar.update(n_done)
+            if notes:
+                notes.result()
+        if not transaction.finish(found.records, found.keys):
+            if shard:
+                raise PartDone(f"Part {shard[0]} is done. The last part to end finishes {folder}.")
+            raise CacheError(f"Some shards did not arrive in {folder}. Run again to resume.")
+        cache = open_cache(folder)
+        weakref.finalize(cache.store, scrap.pop_all().close)
+        return cache
+
+
+class PartDone(Exception):
+    """One shard of a run has ended well, and there is no cache to return until the others do."""
+
+
+def _in_recorded_dtype(model: Model, folder: Path) -> Model:
+    """Where "auto" now means another dtype than it did, a resumed run keeps the old one."""
+    manifest = read_manifest(folder)
+    recorded = manifest.settings["dtype"] if manifest else None
+    differs = recorded in ("float32", "bfloat16") and recorded != dtype_name(model.dtype)
+    if differs and model.recipe.dtype == "auto" and model.reloadable:
+        log.info("Keeping %s, the dtype that %s was started in.", recorded, folder)
+        return Model(replace(model.recipe, dtype=str(recorded)), processor=model.processor)
+    return model
+
+
+def _begin(
+    transaction: Transaction, model: Model, spec: Spec, found: Survey, *, overwrite: bool
+) -> set[str]:
+    """Refuse a run that would lose something or not fit, and return what is already stored."""
+    settings = {
+        "weights": model.weights_id(),
+        "dtype": dtype_name(model.dtype),
+        "preprocessing": preprocessing(model.processor),
+        "tokens": spec.tokens,
+        "pool": spec.pool,
+        "layers": spec.layers,
+    }
+    stored, folder = transaction.reusable(settings, overwrite=overwrite), transaction.folder
+    if not overwrite and (loss := changes(transaction.finished_records(), found.records)):
+        raise CacheError(
+            f"{folder} {loss}. Choose another folder, or overwrite, which keeps what is unchanged."
+        )
+    missing = [n_rows for key, (_, n_rows, _) in found.work.items() if key not in stored]
+    row_bytes = len(spec.taps) * spec.width(model) * model.dtype.itemsize + 40
+    n_bytes = sum(missing) * row_bytes + 100_000 * len(found.pictures.keys() - stored)
+    free = shutil.disk_usage(folder).free + transaction.n_stale_bytes
+    if n_bytes > free:
+        raise CacheError(
+            f"This run needs about {_size(n_bytes)}, but {folder} has {_size(free)} free. "
+            "Choose fewer layers or tokens, pool them, or use another disk."
+        )
+    log.info("%d of %d distinct examples to compute, about %s.", len(missing), len(found.work), _size(n_bytes))
+    info = {
+        "model": model.name,
+        "revision": model.recipe.revision,
+        "model_type": model.config.model_type,
+        "random_weights": model.recipe.random_seed is not None,
+        "n_layers": model.n_layers,
+        "width": spec.width(model),
+        "device": str(model.device),
+        "versions": {name: version(name) for name in _LIBRARIES},
+    }
+    if not stored.issuperset(found.keys):
+        transaction.begin(settings, info)
+    return stored
+
+
+def _size(n_bytes: int) -> str:
+    return str(tqdm.format_sizeof(n_bytes, "B"))
+
+
+def _sharing_order(encoder: Encoder, example: Example) -> list[str]:
+    """Examples that begin alike sort together, so windows and workers keep shared prefixes."""
+    parts = (part for turn in example.turns for part in turn["content"])
+    return [part["text"] if "text" in part else encoder.picture(part["image"]).digest for part in parts]
+
+
+def windows(found: Survey, keys: Sequence[str], n_tokens: int) -> Iterator[list[str]]:
+    window: list[str] = []
+    size = 0
+    for key in keys:
+        window.append(key)
+        if (size := size + found.work[key][2]) >= n_tokens:
+            yield window
+            window, size = [], 0
+    if window:
+        yield window
+
+
+def _fill(
+    transaction: Transaction, encoder: Encoder, spec: Spec, found: Survey, keys: Sequence[str]
+) -> Generator[int, None, None]:
+    for window in windows(found, keys, WINDOW_TOKENS):
+        examples = {key: found.work[key][0] for key in window}
+        yield from fill(transaction.folder, transaction.scratch, encoder, spec, examples, found.jobs)
+
+
+def fill(
+    folder: Path,
+    scratch: Path,
+    encoder: Encoder,
+    spec: Spec,
+    examples: Mapping[str, Example],
+    ready: dict[str, Job],
+) -> Generator[int, None, None]:
+    """Compute and store one window of examples, given by key, yielding how many were finished."""
+    jobs = [ready.pop(key, None) or make_job(encoder, spec, e) for key, e in examples.items()]
+    for job, key in zip(jobs, examples, strict=True):
+        if job.key != key:
+            raise InputError(f"{job.request.prompt.example.title} changed during the run.")
+    with ShardWriter(folder, scratch) as writer:
+        for block in compute(encoder, spec, jobs):
+            writer.add(block)
+            yield len(block.keys)
+
+
+def _annotate(transaction: Transaction, found: Survey, stored: set[str]) -> None:
+    with ExitStack() as stack:
+        writers: dict[str, ShardWriter] = {}
+        for block in found.annotations(stored):
+            if block.kind not in writers:
+                writer = ShardWriter(transaction.folder, transaction.scratch)
+                writers[block.kind] = stack.enter_context(writer)
+            writers[block.kind].add(block)

@@ -1,0 +1,11 @@
+"""The default models, which are the studies' own, and the default folders."""
+
+from pathlib import Path
+
+IMAGE_MODEL = "Qwen/Qwen3.5-4B"
+TEXT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
+SMALL_MODELS = {
+    IMAGE_MODEL: "HuggingFaceTB/SmolVLM-256M-Instruct",
+    TEXT_MODEL: "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+RUN = Path("runs/cache")

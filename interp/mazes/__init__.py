@@ -1,0 +1,19 @@
+"""The built-in task: mazes, their pictures and prompts, and the scoring of answers."""
+
+from interp.mazes.generator import fixed_set, generate, graded
+from interp.mazes.maze import Maze, looks_like_mazes, read_mazes
+from interp.mazes.pictures import cell_boxes, draw
+from interp.mazes.study import examples, processor_options
+
+__all__ = [
+    "Maze",
+    "cell_boxes",
+    "draw",
+    "examples",
+    "fixed_set",
+    "generate",
+    "graded",
+    "looks_like_mazes",
+    "processor_options",
+    "read_mazes",
+]

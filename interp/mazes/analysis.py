@@ -1,0 +1,63 @@
+"""The image study's internal analysis: the general similarity measures, with maze labels."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from interp.cache import Cache, Record
+from interp.errors import InputError
+from interp.mazes.maze import TYPES, Cell, Maze
+from interp.mazes.study import CONDITIONS, PUBLISHED, PUBLISHED_AT_0
+from interp.similarity import similarity_curves
+
+
+def holds_mazes(cache: Cache) -> bool:
+    return all("maze" in r.labels and "on_path" in r.region_labels for r in cache.examples)
+
+
+def maze_curves(cache: Cache, **options: Any) -> pd.DataFrame:
+    """`similarity_curves` by cell type, and the measure `corridor-slope`."""
+    contrasts = {"corridor-slope": corridor_contrast}
+    return similarity_curves(cache, "type", classes=TYPES, contrasts=contrasts, **options)
+
+
+def corridor_contrast(record: Record) -> np.ndarray:
+    """Steps along corridors between floor cells, less the mean for pairs as far apart in a line.
+
+    Pairs are compared only with others at the same row and column offsets, so no function of
+    straight-line distance can produce a slope.
+    """
+    maze = Maze.from_text(record.labels["maze"])
+    floor = [cell for cell in maze.distances if maze.type(cell) == "floor"]
+    contrast = np.zeros((len(maze.cells), len(maze.cells)), np.float32)
+    if floor:
+        steps = np.array([[*map(maze.distances_from(cell).get, floor)] for cell in floor], float)
+        rows, columns = np.array(floor).T
+        offset = abs(rows[:, None] - rows) * maze.n_columns + abs(columns[:, None] - columns)
+        sums, counts = np.bincount(offset.ravel(), steps.ravel()), np.bincount(offset.ravel())
+        index = rows * maze.n_columns + columns
+        contrast[np.ix_(index, index)] = steps - sums[offset] / counts[offset]
+    return contrast
+
+
+def region_of(record: Record, cell: Cell | None) -> int:
+    """The region number of a cell: by default (3, 9), or in a smaller maze the nearest to it."""
+    maze = Maze.from_text(record.labels["maze"])
+    cell = cell or (min(3, maze.n_rows - 1), min(9, maze.n_columns - 1))
+    if not maze.contains(cell):
+        raise InputError(f"{record.id} is {maze.n_rows}x{maze.n_columns}, so it has no cell {cell}.")
+    return maze.cells.index(cell)
+
+
+def beside_published(curves: pd.DataFrame) -> pd.DataFrame:
+    """Our values and the study's for Qwen3.5-4B. Its state 32 is our "final"."""
+    lines = [
+        {"condition": condition, "measure": measure, "state": state, "published": value}
+        for state, published in (("0", PUBLISHED_AT_0), ("final", PUBLISHED))
+        for measure, values in published.items()
+        for condition, value in zip(CONDITIONS, values, strict=True)
+    ]
+    ours = curves.assign(state=curves["layer"].astype(str).mask(curves["normed"], "final"))
+    ours = ours[["condition", "measure", "state", "value", "low", "high"]]
+    return ours.rename(columns={"value": "ours"}).merge(pd.DataFrame(lines))

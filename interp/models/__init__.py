@@ -1,0 +1,1 @@
+"""Loading models, and all that differs between architectures."""

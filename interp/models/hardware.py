@@ -1,0 +1,44 @@
+"""Choosing a device and a dtype."""
+
+from typing import Any
+
+import torch
+
+from interp.errors import InputError, listed
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise InputError(f"There is no device {device!r}. Use auto, cpu, cuda or cuda:N.") from None
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"Asked for {device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use cpu."
+        )
+    return chosen
+
+
+def choose_dtype(dtype: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:
+    """ "auto" is the checkpoint's bfloat16 where the hardware multiplies it, and else float32."""
+    if dtype == "auto":
+        saved = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
+        native = saved == torch.bfloat16 and multiplies_bfloat16(device)
+        return torch.bfloat16 if native else torch.float32
+    if dtype_name(dtype) not in DTYPES:
+        raise InputError(f"There is no dtype {dtype!r}. Use 'auto', {listed(DTYPES)}.")
+    return DTYPES[dtype_name(dtype)]
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def multiplies_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,30 @@
+"""Reading users' text files."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from interp.errors import InputError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8. Save it as UTF-8 ('CSV UTF-8' in Excel).") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """The value on each line that has one, and where it stands."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            try:
+                yield f"{path.name} line {number}", json.loads(line)
+            except json.JSONDecodeError as error:
+                raise InputError(
+                    f"{path.name} line {number} is not JSON ({error.msg}, column {error.colno}). "
+                    "Each line holds one whole object."
+                ) from None

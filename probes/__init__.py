@@ -1,0 +1,24 @@
+"""Tensors in, fitted values out: linear heads, risk bounds and the early-exit gate."""
+
+from probes.bounds import binomial_upper_bound, n_groups_needed, risk_p_value
+from probes.errors import ProbeError
+from probes.fitting import Design, fit_logistic, fit_ridge, fit_temperature, log_loss
+from probes.gate import Certificate, Gate, Readouts, certify
+from probes.head import LinearHead
+
+__all__ = [
+    "Certificate",
+    "Design",
+    "Gate",
+    "LinearHead",
+    "ProbeError",
+    "Readouts",
+    "binomial_upper_bound",
+    "certify",
+    "fit_logistic",
+    "fit_ridge",
+    "fit_temperature",
+    "log_loss",
+    "n_groups_needed",
+    "risk_p_value",
+]

@@ -1,0 +1,41 @@
+"""Confidence bounds on error rates."""
+
+import math
+
+from scipy import special
+
+from probes.errors import ProbeError
+
+
+def binomial_upper_bound(n_errors: int, n_trials: int, *, confidence: float = 0.95) -> float:
+    """The exact one-sided (Clopper-Pearson) upper bound on a rate, from independent trials."""
+    if not (0 <= n_errors <= n_trials and 0 < confidence < 1):
+        raise ProbeError(
+            f"Got {n_errors} errors in {n_trials} trials at confidence {confidence}. Errors lie "
+            "from 0 to the number of trials, and confidence between 0 and 1."
+        )
+    if n_errors == n_trials:
+        return 1.0
+    return float(special.betaincinv(n_errors + 1, n_trials - n_errors, confidence))
+
+
+def risk_p_value(mean_loss: float, n_groups: int, risk: float) -> float:
+    """Against "the expected loss exceeds `risk`", from independent losses in [0, 1].
+
+    The Hoeffding-Bentkus bound of Bates et al. (2021), "Distribution-free, risk-controlling
+    prediction sets".
+    """
+    below = min(mean_loss, risk)
+    divergence = special.rel_entr(below, risk) + special.rel_entr(1 - below, 1 - risk)
+    n_errors = min(math.ceil(n_groups * mean_loss), n_groups)
+    bentkus = math.e * special.bdtr(n_errors, n_groups, risk)
+    return float(min(math.exp(-n_groups * divergence), bentkus))
+
+
+def n_groups_needed(mean_loss: float, risk: float, *, confidence: float = 0.95) -> int | None:
+    """The fewest groups at which this loss would pass, or None if a million would not."""
+    n_groups = 1
+    while risk_p_value(mean_loss, n_groups, risk) > 1 - confidence:
+        if (n_groups := n_groups + 1 + n_groups // 1000) > 10**6:
+            return None
+    return n_groups

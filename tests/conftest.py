@@ -1,0 +1,43 @@
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+import interp
+from tests import checkpoints
+from tests.reference import DEVICE, SMOLLM, SMOLVLM
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return cache(lambda family: checkpoints.write(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def tiny(checkpoint):
+    return cache(lambda family: interp.load_model(checkpoint(family), device=DEVICE))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return interp.load_model(SMOLLM, dtype="float32", device=DEVICE)
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    options = {"size": {"longest_edge": 512}}
+    return interp.load_model(SMOLVLM, dtype="float32", device=DEVICE, processor_options=options)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return interp.load_model("openai-community/gpt2", device=DEVICE)
+
+
+@pytest.fixture(scope="session")
+def maze_cache(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mazes")
+    return interp.capture(tiny("qwen3_5"), interp.mazes.examples(), out=folder)
