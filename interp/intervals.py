@@ -5,6 +5,7 @@ differences of estimates are estimates. A bootstrap would pair a group with its 
 """
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 
@@ -28,22 +29,26 @@ def interval(estimate: np.ndarray) -> tuple[float, float, float]:
     return value, value - half, value + half
 
 
-def mean_interval(values: np.ndarray, groups: np.ndarray) -> tuple[float, float, float]:
-    """The mean of rows, with an interval over their groups."""
+def group_mean(values: ArrayLike, groups: ArrayLike, weights: np.ndarray | None = None) -> np.ndarray:
+    """The estimate of a mean over rows."""
     group = np.unique(groups, return_inverse=True)[1]
-    return interval(ratio(np.bincount(group, values), np.bincount(group)))
+    weights = np.ones(len(group)) if weights is None else weights
+    return ratio(np.bincount(group, weights * values), np.bincount(group, weights))
 
 
-def share_interval(values: np.ndarray, groups: np.ndarray) -> tuple[float, float, float]:
+def share_interval(
+    values: np.ndarray, groups: ArrayLike, weights: np.ndarray | None = None
+) -> tuple[float, float, float]:
     """The share of true rows, with a Wilson interval that stays wide when all or none are true.
 
     Its sample size is the number of independent rows that would vary as much as these groups do.
     """
-    group = np.unique(groups, return_inverse=True)[1]
-    estimate, n_groups = ratio(np.bincount(group, values), np.bincount(group)), group.max() + 1
+    estimate = group_mean(values, groups, weights)
+    n_groups = len(estimate) - 1
     share, variance = float(estimate[0]), (n_groups - 1) * estimate[1:].var()
     n = np.clip(share * (1 - share) / variance, n_groups, len(values)) if variance > 1e-12 else n_groups
-    z = special.ndtri(0.975)
+    # With few groups the variance is itself uncertain, which Student's t allows for.
+    z = special.stdtrit(n_groups - 1, 0.975) if n > n_groups else special.ndtri(0.975)
     centre, half = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
     low, high = (centre + np.array([-half, half])) / (1 + z**2 / n)
     return share, float(np.clip(low, 0, share)), float(np.clip(high, share, 1))

@@ -103,6 +103,10 @@ class Encoder:
             self._pictures[name] = Picture(source, digest(image.size, image.tobytes()), image.size)
         return self._pictures[name]
 
+    def forget_pictures(self) -> None:
+        """For an encoder that lives on while images change."""
+        self._pictures.clear()
+
     def encode(self, example: Example) -> Prompt:
         model, sources = self.model, example.images
         if sources and not model.sees:

@@ -13,6 +13,7 @@ from torch import Tensor
 from interp.cache import Cache
 from interp.errors import InputError, listed
 from interp.layers import Layer
+from interp.text import plain_name
 
 BOX = ["x0", "y0", "x1", "y1"]
 _OWN = ("id", "group", "position", "token_id", "region", "image", *BOX)
@@ -51,13 +52,19 @@ def _column(label: str) -> str:
 
 
 def find_label(cache: Cache, name: str) -> tuple[str, bool]:
-    """The table's column for a label, in any letter case, and whether regions carry it."""
+    """The table's column for a label, and whether regions carry it."""
+    label, of_regions = label_name(cache, name)
+    return _column(label), of_regions
+
+
+def label_name(cache: Cache, name: str) -> tuple[str, bool]:
+    """A label as it is stored, given in any letter case, and whether regions carry it."""
     of_regions = {label for record in cache.examples for label in record.region_labels}
     known = of_regions | {label for record in cache.examples for label in record.labels}
-    matches = [name] if name in known else [k for k in known if k.casefold() == name.casefold()]
+    matches = [name] if name in known else [k for k in known if plain_name(k) == plain_name(name)]
     if len(matches) != 1:
         raise InputError(f"The cache has no label {name!r}. It has {listed(sorted(known))}.")
-    return _column(matches[0]), matches[0] in of_regions
+    return matches[0], matches[0] in of_regions
 
 
 def check_classes(name: str, classes: list[Any]) -> None:

@@ -1,11 +1,17 @@
 """Reading users' text files."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from interp.errors import InputError
+
+
+def plain_name(name: object) -> str:
+    """A column's name without what people vary: letter case and spaces."""
+    return re.sub(r"\s+", "_", str(name).strip().lower())
 
 
 def read_text(path: Path) -> str:

@@ -1,10 +1,12 @@
 """Tensors in, fitted values out: linear heads, risk bounds and the early-exit gate."""
 
 from probes.bounds import binomial_upper_bound, n_groups_needed, risk_p_value
+from probes.design import Design
 from probes.errors import ProbeError
-from probes.fitting import Design, fit_logistic, fit_ridge, fit_temperature, log_loss
+from probes.fitting import fit_logistic, fit_ridge
 from probes.gate import Certificate, Gate, Readouts, certify
 from probes.head import LinearHead
+from probes.tuning import fit_heads
 
 __all__ = [
     "Certificate",
@@ -17,8 +19,7 @@ __all__ = [
     "certify",
     "fit_logistic",
     "fit_ridge",
-    "fit_temperature",
-    "log_loss",
+    "fit_heads",
     "n_groups_needed",
     "risk_p_value",
 ]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from interp.errors import InputError, listed
-from interp.inputs.rows import CONTENT_FIELDS, Options, Row, plain_name
-from interp.text import read_text
+from interp.inputs.rows import CONTENT_FIELDS, Options, Row
+from interp.text import plain_name, read_text
 
 _SEPARATORS = (",", ";", "\t", "|")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")

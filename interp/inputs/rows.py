@@ -15,6 +15,7 @@ from interp.errors import InputError, listed
 from interp.examples import Example
 from interp.geometry import LazyMasks, grid_boxes
 from interp.images import image_size, open_image
+from interp.text import plain_name
 
 Row = tuple[str, Any]
 """Where it stands, for error messages, and its content."""
@@ -43,10 +44,6 @@ class Options:
         named = [field for field, own in self.columns.items() if plain_name(own) == name]
         by_default = name in TEXT_FIELDS + JSON_FIELDS and name not in self.columns
         return named + [name] * (by_default and not named)
-
-
-def plain_name(column: object) -> str:
-    return re.sub(r"\s+", "_", str(column).strip().lower())
 
 
 def to_example(row: Any, index: int, origin: str, options: Options) -> Example:

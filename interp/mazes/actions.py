@@ -104,6 +104,10 @@ def _layout(size: int, fields: dict) -> Layout:
     return Layout(split, [maze.starting_at(start) for start in starts] or [farthest(maze)])
 
 
+def states_of(layouts: Sequence[Layout], split: str) -> list[Maze]:
+    return [state for layout in layouts if layout.split == split for state in layout.states]
+
+
 def grid_text(state: Maze) -> str:
     """A space before every cell makes each a token of its own."""
     return "\n".join(" " + row for row in state.to_text("#.AG").splitlines())
