@@ -7,6 +7,7 @@ DEMO_MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 demo: .venv/.runtime
 	$(BIN)/python -m experiments.cache --model $(DEMO_MODEL) --out runs/demo
 	$(BIN)/python -m analyses.similarity runs/demo
+	$(BIN)/python -m analyses.report runs/demo
 
 test: .venv/.dev
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tyro.conf import Positional
 
 from interp.cli import run_command, words
-from interp.defaults import IMAGE_MODEL, RUN
+from interp.defaults import RUN, is_study_model
 from interp.errors import InputError
 
 if TYPE_CHECKING:
@@ -79,8 +79,8 @@ def run(options: Options) -> None:
         notes.append("null is with each image's tokens shuffled, and excess is value minus null.")
     print(*notes, sep="\n")
     print(results.as_text(tables["headline"]))
-    is_study = cache.info["model"].rstrip("/").endswith(IMAGE_MODEL.split("/")[1])
-    if is_study and analysis.holds_mazes(cache) and not cache.info["random_weights"]:
+    is_study = is_study_model(cache.info["model"]) and not cache.info["random_weights"]
+    if is_study and analysis.holds_mazes(cache) and cache.site == "residual":
         tables["published"] = analysis.beside_published(curves)
         print("\nBeside the study's values (its state 32 is final). Its mazes and prompts differ.")
         print(results.as_text(tables["published"]))

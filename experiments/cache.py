@@ -1,24 +1,22 @@
 """python -m experiments.cache"""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import interp
-from interp.cli import ModelOptions, run_command, words
+from interp.cli import InputOptions, ModelOptions, run_command, words
 from interp.defaults import IMAGE_MODEL, RUN, TEXT_MODEL
 from interp.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ModelOptions):
+class Options(InputOptions, ModelOptions):
     """Run a model over examples and cache its activations. Running it again resumes."""
 
-    inputs: str = "mazes"
-    """mazes, actions, or a path: CSV, TSV, JSON Lines, text, COCO, or a folder of images."""
     tokens: str | None = None
     """image, last, all, response, or a span's name. By default image if all have one, else last."""
     layers: list[str] | None = None
@@ -33,26 +31,6 @@ class Options(ModelOptions):
     """Replace whatever in that folder differs from this run."""
     inspect: bool = False
     """Only print the architecture and the first example's tokens, and draw the token grid."""
-    columns: dict[str, str] = field(default_factory=dict)
-    """Fields and the columns that hold them, as in: --columns prompt question group author."""
-    prompt: str | None = None
-    """The prompt for rows, or images, that have none."""
-    grid: tuple[int, int] | None = None
-    """Rows and columns of regions, for images that have none."""
-    images: Path | None = None
-    """The folder that image paths are relative to. By default the input file's."""
-    masks: bool = False
-    """Use a COCO file's outlines rather than its boxes."""
-    no_chat: bool = False
-    """Give the model the bare text, without its chat template."""
-    n_mazes: int = 12
-    """With --inputs mazes: how many, over four levels."""
-    maze_size: int = 13
-    """With --inputs mazes: their rows and columns."""
-    seed: int = 0
-    """For the mazes or the action layouts."""
-    layouts: Path | None = None
-    """With --inputs actions: a JSON file of layouts."""
     workers: int | None = None
     """Spread the run over this many Ray workers, each with a model. Needs the ray extra."""
     ray_address: str | None = None
@@ -62,7 +40,7 @@ class Options(ModelOptions):
 
 
 def run(options: Options) -> None:
-    examples = _examples(options)
+    examples = options.examples()
     first = next(stream := iter(examples))
     sees = any(e.images for e in examples) if isinstance(examples, list) else bool(first.images)
     is_maze = "on_path" in first.region_labels
@@ -94,28 +72,6 @@ def run(options: Options) -> None:
         print(done)
     else:
         print(cache)
-
-
-def _examples(options: Options) -> Iterable[Any]:
-    from interp.mazes import actions
-
-    source: Any = options.inputs
-    if source == "mazes":
-        mazes = interp.mazes.graded(options.n_mazes, size=options.maze_size, seed=options.seed)
-        return interp.mazes.examples(mazes)
-    if source == "actions":
-        path = options.layouts
-        layouts = actions.read_layouts(path) if path else actions.study_layouts(options.seed)
-        source = actions.action_examples(layouts)
-    return interp.read_examples(
-        source,
-        columns=options.columns,
-        prompt=options.prompt,
-        grid=options.grid,
-        images=options.images,
-        masks=options.masks,
-        chat=not options.no_chat,
-    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

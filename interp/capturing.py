@@ -21,16 +21,15 @@ from interp.cache import Cache, open_cache
 from interp.edits import Edits, Tokens, check_ids
 from interp.errors import InputError
 from interp.examples import Example
+from interp.filling import annotate, fill_here, sharing_order
 from interp.inputs import Inputs, read_examples
 from interp.jobs import Job, Spec, compute, make_job, make_spec
 from interp.models.hardware import dtype_name
 from interp.models.model import Model
-from interp.models.processors import preprocessing
 from interp.prompts import Encoder
 from interp.survey import Survey, changes, survey
 
 log = logging.getLogger("interp")
-WINDOW_TOKENS = 2**19
 _LIBRARIES = ("torch", "transformers", "nnsight", "pillow")
 
 
@@ -88,19 +87,19 @@ def capture(
             )
         transaction = stack.enter_context(Transaction(folder, part=shard and "{}-of-{}".format(*shard)))
         stored = _begin(transaction, encoder.model, spec, found, overwrite=overwrite)
-        keys = sorted(found.work, key=lambda key: _sharing_order(encoder, found.work[key][0]))
+        keys = sorted(found.work, key=lambda key: sharing_order(encoder, found.work[key][0]))
         if shard:
             keys = keys[len(keys) * shard[0] // shard[1] : len(keys) * (shard[0] + 1) // shard[1]]
         keys = [key for key in keys if key not in stored]
         with ThreadPoolExecutor(1) as thread:
             own_notes = not shard or shard[0] == 0
-            notes = thread.submit(_annotate, transaction, found, stored) if own_notes else None
+            notes = thread.submit(annotate, transaction, found, stored) if own_notes else None
             if workers or ray_address:
                 from interp.distributed import fill_with_ray
 
                 steps = fill_with_ray(transaction, encoder.model, spec, found, keys, workers, ray_address)
             else:
-                steps = _fill(transaction, encoder, spec, found, keys)
+                steps = fill_here(transaction, encoder, spec, found, keys)
             bar = tqdm(desc="Capturing", total=len(keys), disable=not (progress and keys))
             with closing(steps), bar:
                 for n_done in steps:
@@ -135,14 +134,7 @@ def _begin(
     transaction: Transaction, model: Model, spec: Spec, found: Survey, *, overwrite: bool
 ) -> set[str]:
     """Refuse a run that would lose something or not fit, and return what is already stored."""
-    settings = {
-        "weights": model.weights_id(),
-        "dtype": dtype_name(model.dtype),
-        "preprocessing": preprocessing(model.processor),
-        "tokens": spec.tokens,
-        "pool": spec.pool,
-        "layers": spec.layers,
-    }
+    settings = model.settings() | {"tokens": spec.tokens, "pool": spec.pool, "layers": spec.layers}
     stored, folder = transaction.reusable(settings, overwrite=overwrite), transaction.folder
     if not overwrite and (loss := changes(transaction.finished_records(), found.records)):
         raise CacheError(
@@ -175,58 +167,3 @@ def _begin(
 
 def _size(n_bytes: int) -> str:
     return str(tqdm.format_sizeof(n_bytes, "B"))
-
-
-def _sharing_order(encoder: Encoder, example: Example) -> list[str]:
-    """Examples that begin alike sort together, so windows and workers keep shared prefixes."""
-    parts = (part for turn in example.turns for part in turn["content"])
-    return [part["text"] if "text" in part else encoder.picture(part["image"]).digest for part in parts]
-
-
-def windows(found: Survey, keys: Sequence[str], n_tokens: int) -> Iterator[list[str]]:
-    window: list[str] = []
-    size = 0
-    for key in keys:
-        window.append(key)
-        if (size := size + found.work[key][2]) >= n_tokens:
-            yield window
-            window, size = [], 0
-    if window:
-        yield window
-
-
-def _fill(
-    transaction: Transaction, encoder: Encoder, spec: Spec, found: Survey, keys: Sequence[str]
-) -> Generator[int, None, None]:
-    for window in windows(found, keys, WINDOW_TOKENS):
-        examples = {key: found.work[key][0] for key in window}
-        yield from fill(transaction.folder, transaction.scratch, encoder, spec, examples, found.jobs)
-
-
-def fill(
-    folder: Path,
-    scratch: Path,
-    encoder: Encoder,
-    spec: Spec,
-    examples: Mapping[str, Example],
-    ready: dict[str, Job],
-) -> Generator[int, None, None]:
-    """Compute and store one window of examples, given by key, yielding how many were finished."""
-    jobs = [ready.pop(key, None) or make_job(encoder, spec, e) for key, e in examples.items()]
-    for job, key in zip(jobs, examples, strict=True):
-        if job.key != key:
-            raise InputError(f"{job.request.prompt.example.title} changed during the run.")
-    with ShardWriter(folder, scratch) as writer:
-        for block in compute(encoder, spec, jobs):
-            writer.add(block)
-            yield len(block.keys)
-
-
-def _annotate(transaction: Transaction, found: Survey, stored: set[str]) -> None:
-    with ExitStack() as stack:
-        writers: dict[str, ShardWriter] = {}
-        for block in found.annotations(stored):
-            if block.kind not in writers:
-                writer = ShardWriter(transaction.folder, transaction.scratch)
-                writers[block.kind] = stack.enter_context(writer)
-            writers[block.kind].add(block)

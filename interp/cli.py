@@ -6,8 +6,9 @@ import os
 import shlex
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import tyro
@@ -54,8 +55,51 @@ class ModelOptions:
         fields = {name: getattr(self, name) for name in names} | changes
         model = Model(Recipe(self.model or default, processor_options=options, **fields))
         if for_mazes and not options:
-            model.set_processor_options(mazes.processor_options(model.config.model_type))
+            own = mazes.processor_options(model.config.model_type)
+            return Model(replace(model.recipe, processor_options=own), processor=model.processor)
         return model
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    inputs: str = "mazes"
+    """mazes, actions, or a path: CSV, TSV, JSON Lines, text, COCO, or a folder of images."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """Fields and the columns that hold them, as in: --columns prompt question group author."""
+    prompt: str | None = None
+    """The prompt for rows, or images, that have none."""
+    grid: tuple[int, int] | None = None
+    """Rows and columns of regions, for images that have none."""
+    images: Path | None = None
+    """The folder that image paths are relative to. By default the input file's."""
+    masks: bool = False
+    """Use a COCO file's outlines rather than its boxes."""
+    no_chat: bool = False
+    """Give the model the bare text, without its chat template."""
+    n_mazes: int = 12
+    """With --inputs mazes: how many, over four levels."""
+    maze_size: int = 13
+    """With --inputs mazes: their rows and columns."""
+    layouts: Path | None = None
+    """With --inputs actions: a JSON file of layouts."""
+    seed: int = 0
+    """For mazes, layouts and anything else that is drawn at random."""
+
+    def examples(self) -> Iterable[Any]:
+        """A list, or for mazes an iterator, since there may be many."""
+        from interp import mazes
+        from interp.inputs import read_examples
+        from interp.mazes import actions
+
+        source: Any = self.inputs
+        if source == "mazes":
+            return mazes.examples(mazes.graded(self.n_mazes, size=self.maze_size, seed=self.seed))
+        if source == "actions":
+            path = self.layouts
+            layouts = actions.read_layouts(path) if path else actions.study_layouts(self.seed)
+            source = actions.action_examples(layouts)
+        names = ("columns", "prompt", "grid", "images", "masks")
+        return read_examples(source, chat=not self.no_chat, **{n: getattr(self, n) for n in names})
 
 
 def run_command(

@@ -9,3 +9,8 @@ SMALL_MODELS = {
     TEXT_MODEL: "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 RUN = Path("runs/cache")
+
+
+def is_study_model(name: str) -> bool:
+    """Whether a hub name or folder is the model that the image study published figures for."""
+    return Path(name).name.lower() == Path(IMAGE_MODEL).name.lower()

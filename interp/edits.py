@@ -5,8 +5,8 @@ the example's regions: every visual token that touches one, in every view of the
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -32,6 +32,8 @@ class Edit:
     """[d_model], or [token, d_model] with a row for each chosen token."""
     left: Tensor | None = None
     right: Tensor | None = None
+    turn: int | None = None
+    """The seed of a rotation of the change, which keeps its size and loses its direction."""
 
     def apply(self, hidden: Tensor, rows: Tensor) -> Tensor:
         """Edit [token, d_model]; `rows` says which of the chosen tokens these are."""
@@ -39,12 +41,14 @@ class Edit:
         edited = self.keep * wide + vector.to(wide)
         if self.left is not None and self.right is not None:
             edited -= wide @ self.right.T.to(wide) @ self.left.T.to(wide)
+        if self.turn is not None:
+            edited = wide + (edited - wide) @ _rotation(wide.shape[1], self.turn).to(wide)
         return edited.to(hidden.dtype)
 
     @cached_property
     def effect(self) -> str:
         """A hash of what it does, apart from where."""
-        return digest(self.layer, self.keep, self.vector, self.left, self.right)
+        return digest(self.layer, self.keep, self.vector, self.left, self.right, self.turn)
 
 
 Edits = Edit | Sequence[Edit] | Mapping[str, Edit | Sequence[Edit]] | None
@@ -73,6 +77,17 @@ def erase(eraser: Any, *, layer: Layer, tokens: Tokens = "all", regions: Regions
     left, right = _values(eraser.proj_left), _values(eraser.proj_right)
     offset = 0.0 if eraser.bias is None else eraser.proj_left @ (eraser.proj_right @ eraser.bias)
     return Edit(layer, tokens, regions, 1.0, _values(offset), left, right)
+
+
+def random_like(edit: Edit, *, seed: int = 0) -> Edit:
+    """A control that moves each token exactly as far as `edit` would, in a random direction."""
+    return replace(edit, turn=seed)
+
+
+@lru_cache(2)
+def _rotation(width: int, seed: int) -> Tensor:
+    q, r = torch.linalg.qr(torch.randn(width, width, generator=torch.Generator().manual_seed(seed)))
+    return torch.as_tensor(q * r.diagonal().sign())
 
 
 def _values(values: Any) -> Tensor:

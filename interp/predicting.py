@@ -14,9 +14,7 @@ from interp.heads import Head
 from interp.inputs import Inputs, read_examples
 from interp.jobs import Job, make_job, make_spec
 from interp.layers import depth
-from interp.models.hardware import dtype_name
 from interp.models.model import Model
-from interp.models.processors import preprocessing
 from interp.prompts import Encoder
 from interp.tracing.plan import n_common
 from interp.tracing.requests import horizon, n_needed, token_keys
@@ -31,12 +29,7 @@ class Predictor:
 
     def __init__(self, model: Model, policy: EarlyExit, *, keep_warm: bool = True) -> None:
         source = policy.heads[0].source
-        now = {
-            "weights": model.weights_id(),
-            "dtype": dtype_name(model.dtype),
-            "preprocessing": preprocessing(model.processor),
-        }
-        if changed := [name for name, value in now.items() if value != source[name]]:
+        if changed := [name for name, value in model.settings().items() if value != source[name]]:
             raise InputError(
                 f"The gate was made for {source['model']} in {source['dtype']}, and this model "
                 f"differs in its {' and '.join(changed)}. Load that one, or fit the gate again."

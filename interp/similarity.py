@@ -112,7 +112,7 @@ class _Rows:
         has_regions = bool(column) or cache.has_region_vectors
         self._cache, self._pool = cache, ("regions" if has_regions else None) if spatial else "mean"
         table = cache.table(pool=self._pool)
-        self._kept = _tile_tokens(table) if self._pool is None else None
+        self._kept = tile_tokens(table) if self._pool is None else None
         table = table if self._kept is None else table.iloc[self._kept]
         if table.empty:
             raise InputError("There are no regions, visual tokens or labels to compare. Name a label.")
@@ -148,7 +148,7 @@ class _Rows:
         return cache.pool_regions(rows), lambda: cache.pool_regions(rows, order)
 
 
-def _tile_tokens(table: pd.DataFrame) -> np.ndarray:
+def tile_tokens(table: pd.DataFrame) -> np.ndarray:
     """The rows that are visual tokens. A thumbnail's come last, and are larger than the first."""
     area = (table["x1"] - table["x0"]) * (table["y1"] - table["y0"])
     return np.flatnonzero(area < 1.5 * area.groupby([table["id"], table["image"]]).transform("first"))
@@ -156,7 +156,7 @@ def _tile_tokens(table: pd.DataFrame) -> np.ndarray:
 
 def _shuffle(table: pd.DataFrame, seed: int) -> Tensor:
     """An order of the rows that permutes each image's tokens on their own."""
-    rng, order, tokens = np.random.default_rng(seed), np.arange(len(table)), _tile_tokens(table)
+    rng, order, tokens = np.random.default_rng(seed), np.arange(len(table)), tile_tokens(table)
     for own in table.iloc[tokens].groupby(["id", "image"], sort=False).indices.values():
         order[tokens[own]] = rng.permutation(tokens[own])
     return torch.from_numpy(order)

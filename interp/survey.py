@@ -19,7 +19,7 @@ from interp.images import preview
 from interp.jobs import Job, Spec, make_job
 from interp.prompts import Encoder, Picture
 
-_KEPT_TOKENS = 2**19
+_KEPT_TOKENS = 2**18
 
 
 @dataclass

@@ -3,7 +3,8 @@
 from interp.mazes.generator import fixed_set, generate, graded
 from interp.mazes.maze import Maze, looks_like_mazes, read_mazes
 from interp.mazes.pictures import cell_boxes, draw
-from interp.mazes.study import examples, processor_options
+from interp.mazes.scoring import point_cell, score
+from interp.mazes.study import examples, pair, processor_options
 
 __all__ = [
     "Maze",
@@ -14,6 +15,9 @@ __all__ = [
     "generate",
     "graded",
     "looks_like_mazes",
+    "pair",
+    "point_cell",
     "processor_options",
     "read_mazes",
+    "score",
 ]

@@ -4,11 +4,13 @@ The study is peeache/maze-solving-qwen35. Its mazes and prompts are not ours.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
+from interp.errors import InputError
 from interp.examples import Example
 from interp.mazes.generator import fixed_set
-from interp.mazes.maze import Maze
+from interp.mazes.maze import Cell, Maze
 from interp.mazes.pictures import cell_boxes, draw
 from interp.mazes.prompts import PROMPTS
 
@@ -64,3 +66,22 @@ def cell_labels(maze: Maze) -> dict[str, list[Any]]:
 def processor_options(model_type: str) -> dict[str, Any]:
     """SmolVLM would upscale a maze to 32x32 tokens; this gives 16x16, as Qwen3.5 has."""
     return {"size": {"longest_edge": 1024}} if model_type == "idefics3" else {}
+
+
+def pair(maze: Maze, cell: Cell | None = None) -> tuple[Example, Example, tuple[str, str]]:
+    """Two pictures that differ in one cell, wall then floor, a question about it, and its answers."""
+    cell = cell or maze.path[len(maze.path) // 2]
+    if not maze.contains(cell) or cell in (maze.start, maze.goal):
+        raise InputError(f"Choose a wall or floor cell of the maze, not {cell}.")
+    versions = {"wall": maze.walls | {cell}, "floor": maze.walls - {cell}}
+    question = f"What is at row {cell[0]}, column {cell[1]} of this maze? Answer Wall or Floor."
+    wall, floor = (
+        Example(
+            f"{maze.name}-{name}",
+            question,
+            image=draw(replace(maze, walls=walls), axes=True),
+            regions=cell_boxes(maze, axes=True),
+        )
+        for name, walls in versions.items()
+    )
+    return wall, floor, ("Wall", "Floor")

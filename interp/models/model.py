@@ -17,7 +17,7 @@ from interp.errors import InputError, LoadError, first_line, listed
 from interp.models import weights
 from interp.models.families import TREE_DECODERS, VISION_FAMILIES, length_dependent
 from interp.models.hardware import choose_device, choose_dtype, dtype_name
-from interp.models.processors import load_processor, with_options
+from interp.models.processors import load_processor, preprocessing, with_options
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,6 @@ class Model:
             f"{dtype_name(self.dtype)} on {self.device})"
         )
 
-    def set_processor_options(self, options: Mapping[str, Any]) -> None:
-        self.processor = with_options(self.processor, options)
-
     @property
     def branches(self) -> bool:
         """Whether prefixes can be shared, and tokens after the last wanted one left out."""
@@ -97,6 +94,14 @@ class Model:
         from interp.tracing.engine import wrap
 
         return wrap(self.module)
+
+    def settings(self) -> dict[str, Any]:
+        """All about the model that its outputs depend on. Its name and device are not among it."""
+        return {
+            "weights": self.weights_id(),
+            "dtype": dtype_name(self.dtype),
+            "preprocessing": preprocessing(self.processor),
+        }
 
     def weights_id(self) -> str:
         """A hash of the weights and the configuration, as they are now."""

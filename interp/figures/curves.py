@@ -1,34 +1,17 @@
-"""Figures, as matplotlib objects that need no display."""
+"""Curves over layers."""
 
-import functools
-import os
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, ParamSpec
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
 import pandas as pd
-from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
-from PIL import Image
 
-from interp.cache import Cache
-from interp.layers import Layer
-from interp.similarity import region_similarity
+from interp.figures.style import COLOURS, panels, styled
 
-COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
-"""Okabe and Ito's palette, which colour-blind readers can tell apart."""
-_STYLE = {
-    "text.parse_math": False,  # users' labels stay text
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "pdf.fonttype": 42,
-}
 _TITLES = {
     "within": "Pairs of regions in one image, by class",
     "across": "Pairs across examples, class by class",
@@ -38,30 +21,6 @@ _TITLES = {
     "gap": "Differences between kinds of pair",
     "slope": "Change in similarity for each further step",
 }
-_Options = ParamSpec("_Options")
-
-
-def styled(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
-    @functools.wraps(draw)
-    def inside(*args: _Options.args, **options: _Options.kwargs) -> Figure:
-        with matplotlib.rc_context(_STYLE):
-            return draw(*args, **options)
-
-    return inside
-
-
-def panels(n_rows: int, n_columns: int, size: tuple[float, float], **shared: Any) -> tuple[Figure, Any]:
-    figure = Figure((size[0] * n_columns + 1.4, size[1] * n_rows + 0.4), layout="constrained")
-    return figure, figure.subplots(n_rows, n_columns, squeeze=False, **shared)
-
-
-def save(figure: Figure, stem: str | os.PathLike[str]) -> None:
-    """Write stem.png and stem.pdf."""
-    Path(stem).parent.mkdir(parents=True, exist_ok=True)
-    with matplotlib.rc_context(_STYLE):
-        figure.savefig(f"{stem}.png", dpi=150)
-        figure.set_layout_engine("none")
-        figure.savefig(f"{stem}.pdf")
 
 
 def _curve(axes: Any, rows: pd.DataFrame, column: str, band: Sequence[str] = (), **style: Any) -> None:
@@ -169,94 +128,3 @@ def probe(curve: pd.DataFrame, *, beside: Mapping[str, pd.DataFrame] | None = No
     return figure
 
 
-def _boxes(boxes: Any, **style: Any) -> PolyCollection:
-    corners = np.asarray(boxes, float).reshape(-1, 4)[:, [0, 1, 2, 1, 2, 3, 0, 3]]
-    return PolyCollection(corners.reshape(-1, 4, 2), **style)
-
-
-def show_image(axes: Any, image: Image.Image, size: Sequence[int] | None = None) -> None:
-    width, height = size or image.size
-    axes.imshow(image, extent=(0, width, height, 0))
-    axes.set(xlim=(0, width), ylim=(height, 0))
-    axes.set_axis_off()
-
-
-@styled
-def region_maps(
-    image: Image.Image,
-    boxes: Any,
-    values: Mapping[str, Any],
-    *,
-    legend: str,
-    size: Sequence[int] | None = None,
-    tiles: Sequence[Any] = (),
-    marked: int | None = None,
-) -> Figure:
-    """The image, then a value for each region in a panel each. Dashed lines are tile seams."""
-    figure, ((first, *rest),) = panels(1, len(values) + 1, (2.1, 2.2))
-    every = np.concatenate([np.asarray(own) for own in values.values()])
-    for axes in (first, *rest):
-        show_image(axes, image, size)
-    for axes, (title, own) in zip(rest, values.items(), strict=True):
-        cells = _boxes(boxes, array=np.asarray(own), cmap="viridis", edgecolors="face", lw=0.2)
-        cells.set_clim(np.nanmin(every), np.nanmax(every))
-        axes.add_collection(cells)
-        axes.set_title(title)
-    for axes in (first, *rest):
-        if len(tiles) > 1:
-            axes.add_collection(_boxes(tiles, facecolors="none", edgecolors=COLOURS[4], linestyles="--"))
-        if marked is not None:
-            axes.add_collection(_boxes(boxes[marked], facecolors="none", edgecolors=COLOURS[1], lw=2))
-    figure.colorbar(cells, ax=rest, label=legend, shrink=0.85, pad=0.01)
-    return figure
-
-
-def five_layers(layers: Sequence[Layer]) -> list[Layer]:
-    """From first to last. The normed state stands in for the last raw one."""
-    raw = [layer for layer in layers if layer != "final"]
-    usable = [*raw[:-1], "final"] if "final" in layers and len(layers) > 5 else list(layers)
-    return [usable[int(at)] for at in np.unique(np.linspace(0, len(usable) - 1, 5).round())]  # type: ignore[misc]
-
-
-@styled
-def heatmaps(cache: Cache, id: str, region: int, layers: Sequence[Layer] | None = None) -> Figure:
-    """One region's similarity to all others on its image, at five layers from first to last."""
-    owners = cache.select([id]).table(pool="regions")["image"].to_numpy()
-    own, picture = owners == owners[region], cache.example(id).images[owners[region]]
-    chosen = layers or five_layers(cache.layers)
-    figure = region_maps(
-        cache.image(id, owners[region]),
-        cache.region_boxes(id)[own],
-        {f"Layer {layer}": region_similarity(cache, id, layer)[region, own] for layer in chosen},
-        legend="Cosine",
-        size=picture["size"],
-        tiles=picture["tiles"],
-        marked=int(own[:region].sum()),
-    )
-    seams = "; dashed lines are tile seams" * (len(picture["tiles"]) > 1)
-    figure.suptitle(f"{id}: similarity to the outlined region{seams}")
-    return figure
-
-
-@styled
-def token_grid(image: Image.Image, token_boxes: Any, region_boxes: Any = ()) -> Figure:
-    """Visual tokens over the image in blue, and regions in orange."""
-    figure, ((axes,),) = panels(1, 1, (5, 5.6))
-    show_image(axes, image)
-    axes.add_collection(_boxes(region_boxes, facecolors="none", edgecolors=COLOURS[4], lw=0.7))
-    axes.add_collection(_boxes(token_boxes, facecolors="none", edgecolors=COLOURS[5], lw=1.1))
-    axes.set_title(f"{len(token_boxes)} visual tokens (blue), {len(region_boxes)} regions (orange)")
-    return figure
-
-
-@styled
-def matrix(table: pd.DataFrame, *, x: str, y: str, legend: str) -> Figure:
-    """A table of numbers as a heatmap."""
-    figure, ((axes,),) = panels(1, 1, (4.6, 4.2))
-    figure.colorbar(axes.imshow(table.to_numpy(float), cmap="viridis", aspect="auto"), label=legend)
-    for axis, names in ((axes.xaxis, table.columns), (axes.yaxis, table.index)):
-        at = np.unique(np.linspace(0, len(names) - 1, 24 if len(names) <= 24 else 9).round()).astype(int)
-        axis.set_ticks(at, [str(names[index]) for index in at])
-    axes.tick_params("x", rotation=90)
-    axes.set(xlabel=x, ylabel=y)
-    return figure

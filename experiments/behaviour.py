@@ -1,0 +1,60 @@
+"""python -m experiments.behaviour"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from interp.cli import ModelOptions, run_command
+from interp.defaults import IMAGE_MODEL
+from interp.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ModelOptions):
+    """Ask a model about the twelve mazes, and score what it says. Running it again resumes."""
+
+    experiment: Literal["all", "solve", "minimal", "lookup", "size", "pointing", "polyline"] = "all"
+    """Which questions to ask."""
+    max_new_tokens: int = 2048
+    """The limit for one reply. 256 is enough for SmolVLM."""
+    thinking: bool = False
+    """Let the model think first. Only its answer is scored."""
+    prompts: list[Path] = field(default_factory=list)
+    """Text files that replace the built-in prompts of their names, such as lookup.txt."""
+    replies: Path | None = None
+    """Score this JSON Lines or CSV file of id and reply, with no model."""
+    dry_run: bool = False
+    """Score the known solutions, with no model, and write out the questions."""
+    out: Path | None = None
+    """By default runs/behaviour, or runs/behaviour-dry-run, or runs/behaviour-replies."""
+    overwrite: bool = False
+    """Replace saved replies that came from another model or other settings."""
+
+
+def run(options: Options) -> None:
+    from interp.mazes.behaviour import run_behaviour
+
+    if options.dry_run and options.replies:
+        raise InputError("Give either --dry-run or --replies.")
+    mode = "-dry-run" if options.dry_run else "-replies" if options.replies else ""
+    out = options.out or Path(f"runs/behaviour{mode}")
+    found = run_behaviour(
+        None if mode else options.open_model(IMAGE_MODEL, for_mazes=True),
+        options.experiment,
+        out=out,
+        replies=options.replies,
+        prompts=options.prompts,
+        max_new_tokens=options.max_new_tokens,
+        thinking=options.thinking,
+        overwrite=options.overwrite,
+    )
+    print(f"{found}\n\nThe tables, the figures and scores.jsonl are in {out}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_command("experiments.behaviour", Options, run, argv)
+
+
+if __name__ == "__main__":
+    main()

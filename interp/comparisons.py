@@ -1,0 +1,55 @@
+"""Erasing and steering, each beside no edit and a random edit of the same size."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from interp import edits
+from interp.capturing import capture
+from interp.concepts import fit_eraser
+from interp.edits import Edit, Tokens
+from interp.examples import Example
+from interp.generation import generate
+from interp.layers import Layer
+from interp.models.model import Model
+from interp.probing import default_split, fit_probes
+from interp.readout import logit_difference
+
+
+def _variants(edit: Edit, seed: int) -> dict[str, Edit | None]:
+    return {"none": None, "edit": edit, "random": edits.random_like(edit, seed=seed)}
+
+
+def compare_answers(
+    model: Model,
+    examples: Sequence[Example],
+    edit: Edit,
+    *,
+    answers: Sequence[str] | None = None,
+    max_new_tokens: int = 32,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Each example's reply, and logit difference if `answers` are given, under each variant."""
+    tables = []
+    for name, own in _variants(edit, seed).items():
+        replied = generate(model, examples, max_new_tokens=max_new_tokens, edits=own)
+        table = pd.DataFrame({"id": e.id, "variant": name, "reply": e.reply and e.reply.text} for e in replied)
+        if answers:
+            table.insert(2, "logit_difference", logit_difference(model, examples, answers, edits=own).to_numpy())
+        tables.append(table)
+    return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+
+
+def compare_erasure(
+    model: Model, examples: Sequence[Example], target: str, *, layer: Layer, tokens: Tokens | None = None, seed: int = 0
+) -> tuple[Edit, pd.DataFrame]:
+    """Fit LEACE on training groups, then fresh probes at that layer and the last, under each variant."""
+    layers, curves = [layer, "final"], []
+    plain = capture(model, examples, tokens=tokens, layers=layers)
+    split = default_split(plain, seed)
+    edit = edits.erase(fit_eraser(split[0], target, layer=layer), layer=layer, tokens=plain.settings["tokens"])
+    for name, own in _variants(edit, seed).items():
+        cache = capture(model, examples, tokens=tokens, layers=layers, edits=own) if own else plain
+        curve = fit_probes(cache, target, seed=seed).curve.assign(variant=name)
+        curves.append(curve[["variant", "layer", "normed", "score", "low", "high", "majority"]])
+    return edit, pd.concat(curves, ignore_index=True)

@@ -1,0 +1,47 @@
+"""What all figures share."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec
+
+import matplotlib
+from matplotlib.figure import Figure
+
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+"""Okabe and Ito's palette, which colour-blind readers can tell apart."""
+_STYLE = {
+    "text.parse_math": False,  # users' labels stay text
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+}
+_Options = ParamSpec("_Options")
+
+
+def styled(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
+    @functools.wraps(draw)
+    def inside(*args: _Options.args, **options: _Options.kwargs) -> Figure:
+        with matplotlib.rc_context(_STYLE):
+            return draw(*args, **options)
+
+    return inside
+
+
+def panels(n_rows: int, n_columns: int, size: tuple[float, float], **shared: Any) -> tuple[Figure, Any]:
+    figure = Figure((size[0] * n_columns + 1.4, size[1] * n_rows + 0.4), layout="constrained")
+    return figure, figure.subplots(n_rows, n_columns, squeeze=False, **shared)
+
+
+def save(figure: Figure, stem: str | os.PathLike[str]) -> None:
+    """Write stem.png and stem.pdf."""
+    Path(stem).parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context(_STYLE):
+        figure.savefig(f"{stem}.png", dpi=150)
+        figure.set_layout_engine("none")
+        figure.savefig(f"{stem}.pdf")
+
+

@@ -1,0 +1,70 @@
+"""Computing and storing what a survey found missing, a bounded window at a time."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from caches import ShardWriter, Transaction
+from interp.errors import InputError
+from interp.examples import Example
+from interp.jobs import Job, Spec, compute, make_job
+from interp.prompts import Encoder
+from interp.survey import Survey
+
+WINDOW_TOKENS = 2**18
+
+
+def sharing_order(encoder: Encoder, example: Example) -> list[str]:
+    """Examples that begin alike sort together, so windows and workers keep shared prefixes."""
+    parts = (part for turn in example.turns for part in turn["content"])
+    return [part["text"] if "text" in part else encoder.picture(part["image"]).digest for part in parts]
+
+
+def windows(found: Survey, keys: Sequence[str], n_tokens: int) -> Iterator[list[str]]:
+    window: list[str] = []
+    size = 0
+    for key in keys:
+        window.append(key)
+        if (size := size + found.work[key][2]) >= n_tokens:
+            yield window
+            window, size = [], 0
+    if window:
+        yield window
+
+
+def fill_here(
+    transaction: Transaction, encoder: Encoder, spec: Spec, found: Survey, keys: Sequence[str]
+) -> Generator[int, None, None]:
+    for window in windows(found, keys, WINDOW_TOKENS):
+        examples = {key: found.work[key][0] for key in window}
+        yield from fill(transaction.folder, transaction.scratch, encoder, spec, examples, found.jobs)
+
+
+def fill(
+    folder: Path,
+    scratch: Path,
+    encoder: Encoder,
+    spec: Spec,
+    examples: Mapping[str, Example],
+    ready: dict[str, Job],
+) -> Generator[int, None, None]:
+    """Compute and store one window of examples, given by key, yielding how many were finished."""
+    jobs = [ready.pop(key, None) or make_job(encoder, spec, e) for key, e in examples.items()]
+    for job, key in zip(jobs, examples, strict=True):
+        if job.key != key:
+            raise InputError(f"{job.request.prompt.example.title} changed during the run.")
+    with ShardWriter(folder, scratch) as writer:
+        for block in compute(encoder, spec, jobs):
+            writer.add(block)
+            yield len(block.keys)
+
+
+def annotate(transaction: Transaction, found: Survey, stored: set[str]) -> None:
+    """Store the regions and the previews of images."""
+    with ExitStack() as stack:
+        writers: dict[str, ShardWriter] = {}
+        for block in found.annotations(stored):
+            if block.kind not in writers:
+                writer = ShardWriter(transaction.folder, transaction.scratch)
+                writers[block.kind] = stack.enter_context(writer)
+            writers[block.kind].add(block)

@@ -1,0 +1,79 @@
+"""Getting replies to the questions: from a model, saved as they come, or from a file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from tqdm.auto import tqdm
+
+from caches import digest
+from caches.manifest import differences
+from interp import results
+from interp.errors import InputError, about, listed
+from interp.examples import Example
+from interp.inputs.delimited import read_delimited
+from interp.inputs.rows import Options
+from interp.text import plain_name, read_json_lines
+
+Replies = dict[str, tuple[str, bool]]
+"""By question: the reply, and whether it ended by itself."""
+
+
+def ask(model: Any, examples: Sequence[Example], out: Path, *, max_new_tokens: int, overwrite: bool) -> Replies:
+    """Generate what replies.jsonl does not hold yet, appending each reply as it ends."""
+    from interp.generation import replies
+
+    out.mkdir(parents=True, exist_ok=True)
+    settings = {**model.settings(), "max_new_tokens": max_new_tokens, "thinking": examples[0].thinking}
+    keys = {e.id: digest(e.prompt, e.system, e.image and e.image.tobytes()) for e in examples}  # type: ignore[union-attr]
+    path = out / "replies.jsonl"
+    try:
+        with FileLock(out / ".replies.lock", blocking=False):
+            saved = {line["id"]: line for line in _resume(path, settings, overwrite)}
+            left = [e for e in examples if saved.get(e.id, {}).get("key") != keys[e.id]]
+            new = replies(model, left, max_new_tokens=max_new_tokens) if left else ()
+            with path.open("a") as file:
+                for example in tqdm(new, "Generating", len(left), disable=not left):
+                    reply = example.reply
+                    line = {"id": example.id, "reply": reply.text, "finished": reply.finished}
+                    saved[example.id] = line | {"key": keys[example.id], "token_ids": reply.token_ids}
+                    print(json.dumps(saved[example.id]), file=file, flush=True)
+    except Timeout:
+        raise InputError(f"Another process is writing {path}. Wait, or choose another folder.") from None
+    return {id: (saved[id]["reply"], saved[id]["finished"]) for id in keys}
+
+
+def _resume(path: Path, settings: dict[str, Any], overwrite: bool) -> list[dict[str, Any]]:
+    note = path.with_name("settings.json")
+    if path.exists() and path.stat().st_size:
+        changes = differences(json.loads(note.read_bytes()), settings) if note.exists() else ["origin"]
+        if changes and not overwrite:
+            raise InputError(
+                f"{path} holds replies with different {'; '.join(changes)}. "
+                "Choose another folder, or overwrite this one."
+            )
+        with path.open("r+b") as file:  # a kill can leave half a line at the end
+            file.truncate(0 if changes else file.read().rfind(b"\n") + 1)
+    results.write_json(settings, note)
+    return [line for _, line in read_json_lines(path)] if path.exists() else []
+
+
+def read_replies(path: Path, known_ids: Mapping[str, object]) -> Replies:
+    """JSON Lines, CSV or TSV with `id`, `reply`, and optionally `finished`."""
+    as_table = Options({"prompt": "reply"}, None, None, path.parent, False, True)
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    ids, found = {id.lower(): id for id in known_ids}, {}
+    for where, row in read_delimited(path, as_table) if is_table else read_json_lines(path):
+        with about(where):
+            fields = {plain_name(k): v for k, v in row.items()} if isinstance(row, dict) else {}
+            if "id" not in fields or not isinstance(fields.get("reply"), str):
+                raise InputError("It needs an id, and a reply as text.")
+            if (id := ids.get(str(fields["id"]).strip().lower())) is None:
+                raise InputError(f"No question has the id {fields['id']!r}. Ids are like {listed(known_ids, 2)}.")
+            # Our own log keeps the reply to a prompt that has since been replaced.
+            if id in found and "key" not in fields:
+                raise InputError(f"It is a second reply to {id!r}. Keep one.")
+        found[id] = fields["reply"], str(fields.get("finished")).lower() not in ("false", "0", "no")
+    return found

@@ -1,0 +1,58 @@
+"""Several processes give the values that one does."""
+
+import os
+import signal
+import threading
+from ipaddress import ip_address
+
+import psutil
+import pytest
+
+import interp
+from experiments import cache as command
+from tests.reference import INSTRUCTIONS, error, image_examples
+
+
+def assert_same(a, b):
+    assert [record.id for record in a.examples] == [record.id for record in b.examples]
+    for layer in a.layers:
+        assert error(a.vectors(layer), b.vectors(layer)) < 1e-4
+
+
+def test_three_shards_in_any_order_make_one_cache(tiny, checkpoint, tmp_path, capsys):
+    for part in (2, 0, 1):
+        with pytest.raises(interp.CacheError):
+            interp.open_cache(tmp_path)
+        command.main(["--model", checkpoint("qwen3_5"), "--n-mazes", "4", "--shard", f"{part}/3", "--out", tmp_path])
+    assert capsys.readouterr().out.count("is done") == 2
+    whole = interp.capture(tiny("qwen3_5"), interp.mazes.examples(interp.mazes.graded(4)))
+    assert_same(interp.open_cache(tmp_path), whole)
+
+
+def test_two_ray_workers_survive_a_kill_and_stay_on_loopback(checkpoint, tmp_path):
+    model = interp.load_model(checkpoint("qwen3_5"), device="cpu")
+    examples = image_examples() + [interp.Example(f"t{n}", f"{INSTRUCTIONS}{n * 7919} " * 3) for n in range(300)]
+    ended, killed, peers, programs = threading.Event(), [], set(), set()
+
+    def watch():
+        while not ended.wait(0.05):
+            for process in psutil.Process().children(recursive=True):
+                try:
+                    programs.add(" ".join(process.cmdline()[:3]))
+                    peers.update(c.raddr.ip for c in process.net_connections() if c.raddr)
+                    working = "_Worker.fill" in " ".join(process.cmdline())
+                    if working and not killed and any(tmp_path.glob("shards/rows-*")):
+                        os.kill(process.pid, signal.SIGKILL)
+                        killed.append(process.pid)
+                except psutil.Error:
+                    continue
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        spread = interp.capture(model, examples, workers=2, out=tmp_path)
+    finally:
+        ended.set()
+        watcher.join()
+    assert killed and peers and not any("dashboard.py" in program for program in programs)
+    assert all(ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
+    assert_same(spread, interp.capture(model, examples))
