@@ -51,7 +51,9 @@ def run(options: Options) -> None:
     beside = {}
     for name, other in others.items():
         same = [other.select(record.id for record in part.examples) for part in probes.split]
-        beside[name] = interp.fit_probes(other, options.target, split=same, baselines=False, **settings).curve
+        beside[name] = interp.fit_probes(
+            other, options.target, split=same, baselines=False, **settings
+        ).curve
     out = options.out or options.cache / f"probe-{results.file_name(options.target)}"
     for layer, head in probes.heads.items():
         head.save(out / "heads" / str(layer))
@@ -66,7 +68,13 @@ def run(options: Options) -> None:
     results.publish(out, f"Probe for {options.target}", tables, drawn, cache=cache, notes=notes)
     print(f"Test {probes.curve['metric'][0]} for {options.target}:")
     print(results.as_text(probes.curve.drop(columns=["target", "metric", "penalty", "tune_loss"])))
-    print("", *notes, results.as_text(best), f"\nThe curve, its figure and the heads are in {out}", sep="\n")
+    print(
+        "",
+        *notes,
+        results.as_text(best),
+        f"\nThe curve, its figure and the heads are in {out}",
+        sep="\n",
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

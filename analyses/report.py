@@ -12,7 +12,7 @@ from interp.cli import run_command
 
 @dataclass(frozen=True)
 class Options:
-    """Gather a run into one HTML file that works offline. It embeds the images and prompts it shows."""
+    """Gather a run into one HTML file that works offline, with its images and prompts."""
 
     run: Positional[Path] = Path("runs")
     """A cache, or a folder with caches and results below it."""

@@ -26,7 +26,7 @@ class Options:
     label: str | None = None
     """The label whose classes are compared. By default the first of regions, or the only one."""
     by: str | None = None
-    """A label of examples whose values are analysed apart. By default condition, if there is one."""
+    """A label of examples whose values are analysed apart. By default condition, if any."""
     layers: list[str] | None = None
     """Such as 0 8 16 final. By default all that are cached."""
     site: str | None = None
@@ -57,7 +57,9 @@ def run(options: Options) -> None:
     out = options.out or options.cache / "similarity"
     drawn = _heatmaps(cache, options)
     curves, beside = _curves(cache, options), {n: _curves(c, options) for n, c in others.items()}
-    drawn |= {kind: figures.similarity(curves, kind, beside=beside) for kind in curves["kind"].unique()}
+    drawn |= {
+        kind: figures.similarity(curves, kind, beside=beside) for kind in curves["kind"].unique()
+    }
     tables = {"similarity": curves, "headline": headline(curves)}
     if beside:
         tables["beside"] = pd.concat(beside, names=["cache"]).reset_index(level=0)
@@ -70,7 +72,10 @@ def run(options: Options) -> None:
             except InputError as error:
                 print(f"No CKA with {name}: {error}")
                 continue
-            stem, axis = f"cka-{number}" if number else "cka", f"Layer of {name}" if number else "Layer"
+            stem, axis = (
+                f"cka-{number}" if number else "cka",
+                f"Layer of {name}" if number else "Layer",
+            )
             drawn[stem] = figures.matrix(scores, x=axis, y="Layer", legend="Debiased linear CKA")
             tables[stem] = scores.reset_index(names="layer")
     deepest = choose_layers(words(options.layers), cache.layers)[-1]
@@ -84,7 +89,9 @@ def run(options: Options) -> None:
         tables["published"] = analysis.beside_published(curves)
         print("\nBeside the study's values (its state 32 is final). Its mazes and prompts differ.")
         print(results.as_text(tables["published"]))
-    results.publish(out, "Similarity", tables, drawn, cache=cache, shown=("headline", "published"), notes=notes)
+    results.publish(
+        out, "Similarity", tables, drawn, cache=cache, shown=("headline", "published"), notes=notes
+    )
     print(f"\nsimilarity.csv and {len(drawn)} figures, as PNG and PDF, are in {out}")
 
 
@@ -115,7 +122,9 @@ def _heatmaps(cache: "Cache", options: Options) -> dict[str, Any]:
         region, *extra = given or [0]
         if extra or not 0 <= region < n_regions:
             raise InputError(f"--reference takes one region's number, below {n_regions}.")
-        drawn[f"heatmaps-{results.file_name(record.id)}"] = figures.heatmaps(cache, record.id, region)
+        drawn[f"heatmaps-{results.file_name(record.id)}"] = figures.heatmaps(
+            cache, record.id, region
+        )
     return drawn
 
 

@@ -12,7 +12,7 @@ def digest(*parts: object) -> str:
     state = xxhash.xxh3_128()
     for part in parts:
         if isinstance(part, np.ndarray):
-            state.update(f"{part.dtype}{list(part.shape)}".encode())
+            state.update(f"{part.dtype.str}{list(part.shape)}".encode())
             state.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
         elif isinstance(part, torch.Tensor):
             state.update(f"{str(part.dtype).removeprefix('torch.')}{list(part.shape)}".encode())

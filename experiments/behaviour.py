@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from interp.cli import ModelOptions, run_command
+from experiments._options import ModelOptions
+from interp.cli import run_command
 from interp.defaults import IMAGE_MODEL
 from interp.errors import InputError
 

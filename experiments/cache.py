@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 import interp
-from interp.cli import InputOptions, ModelOptions, run_command, words
+from experiments._options import InputOptions, ModelOptions
+from interp.cli import run_command, words
 from interp.defaults import IMAGE_MODEL, RUN, TEXT_MODEL
 from interp.errors import InputError
 

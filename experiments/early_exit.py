@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from interp.cli import ModelOptions, run_command
+from experiments._options import ModelOptions
+from interp.cli import run_command
 from interp.defaults import TEXT_MODEL
 from interp.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(ModelOptions):
-    """Choose maze moves with linear heads on a frozen model in float32, and exit early when sure."""
+    """Choose maze moves with linear heads on a frozen float32 model, and exit early when sure."""
 
     protocol: Literal["study", "navigator"] = "study"
     """study repeats the action study. navigator reads cell tokens, and certifies its gate."""
@@ -40,7 +41,9 @@ def run(options: Options) -> None:
         print(run_study(model, layouts, out=out, overwrite=options.overwrite))
     else:
         episodes = actions.states_of(layouts, "episodes")
-        print(run_navigator(model, episodes, seed=options.seed, out=out, overwrite=options.overwrite))
+        print(
+            run_navigator(model, episodes, seed=options.seed, out=out, overwrite=options.overwrite)
+        )
     print(f"\nresult.json, the traces, the gate and episodes.png are in {out}")
 
 

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from tyro.conf import Positional
 
 import interp
-from interp.cli import InputOptions, ModelOptions, run_command, words
+from experiments._options import InputOptions, ModelOptions
+from interp.cli import run_command, words
 from interp.defaults import IMAGE_MODEL, TEXT_MODEL
 from interp.errors import InputError, listed
 
@@ -41,7 +42,7 @@ class Options(InputOptions, ModelOptions):
     classes: tuple[str, ...] = ()
     """steer: the class to steer toward, then the one to steer away from."""
     head: Path | None = None
-    """steer: a saved head, whose direction at unit length replaces the difference of class means."""
+    """steer: a saved head, whose unit direction replaces the difference of class means."""
     scale: float = 1.0
     """steer: how many times the direction is added."""
     n_shown: int = 8
@@ -68,14 +69,23 @@ def run(options: Options) -> None:
     tables, drawn, notes = method(options, model, examples, answers)
     out = options.out or Path(f"runs/intervene-{options.method}")
     shown = [name for name in tables if name != options.method]
-    results.publish(out, f"{options.method.capitalize()}: {model.name}", tables, drawn, shown=shown, notes=notes)
-    print(*notes, *(results.as_text(tables[name]) for name in shown), f"The results are in {out}", sep="\n\n")
+    results.publish(
+        out, f"{options.method.capitalize()}: {model.name}", tables, drawn, shown=shown, notes=notes
+    )
+    print(
+        *notes,
+        *(results.as_text(tables[name]) for name in shown),
+        f"The results are in {out}",
+        sep="\n\n",
+    )
 
 
 def _pick(examples: Sequence[Any], id: str | None, default: int) -> Any:
     found = [e for n, e in enumerate(examples) if (n == default if id is None else e.id == id)]
     if not found:
-        raise InputError(f"There is no example {id or default + 1!r} among {listed(e.id for e in examples)}.")
+        raise InputError(
+            f"There is no example {id or default + 1!r} among {listed(e.id for e in examples)}."
+        )
     return found[0]
 
 
@@ -103,33 +113,54 @@ def _sweep(options: Options, model: Any, examples: Sequence[Any], answers: Any) 
 def _lens(options: Options, model: Any, examples: Sequence[Any], _: Any) -> Found:
     example, by_region = _pick(examples, options.example, 0), options.over == ["regions"]
     layers = words(options.layers) or [*_layers(options, model), "final"]
-    table = interp.logit_lens(model, example, tokens=options.tokens or "last", regions=by_region, layers=layers)
+    table = interp.logit_lens(
+        model, example, tokens=options.tokens or "last", regions=by_region, layers=layers
+    )
     best = table[table["rank"] == 1].assign(token=table["token"].map(repr))
     wide = best.pivot_table("token", table.columns[1], "layer", aggfunc="first", sort=False)
-    return {"lens": table, "likeliest": wide.reset_index()}, {}, [f"The likeliest token by layer in {example.id}."]
+    return (
+        {"lens": table, "likeliest": wide.reset_index()},
+        {},
+        [f"The likeliest token by layer in {example.id}."],
+    )
 
 
 def _compare(options: Options, model: Any, examples: Sequence[Any], answers: Any) -> Found:
     from interp import comparisons
     from interp.layers import choose_layers, site_layers
 
-    layer, *more = choose_layers(words(options.layers) or model.n_layers // 2, site_layers("residual", model.n_layers))
+    layer, *more = choose_layers(
+        words(options.layers) or model.n_layers // 2, site_layers("residual", model.n_layers)
+    )
     if more or not (options.target or (options.head and options.method == "steer")):
         raise InputError(f"{options.method} needs --target, a label, and takes one layer.")
     tables = {}
     if options.method == "erase":
         settings: dict[str, Any] = {"layer": layer, "tokens": options.tokens, "seed": options.seed}
-        edit, tables["probes"] = comparisons.compare_erasure(model, examples, str(options.target), **settings)
+        edit, tables["probes"] = comparisons.compare_erasure(
+            model, examples, str(options.target), **settings
+        )
     else:
         layer, direction = _direction(options, model, examples, layer)
         edit = interp.edits.add(options.scale * direction, layer=layer)
     tables["replies"] = comparisons.compare_answers(
-        model, examples[: options.n_shown], edit, answers=answers, max_new_tokens=options.max_new_tokens, seed=options.seed
+        model,
+        examples[: options.n_shown],
+        edit,
+        answers=answers,
+        max_new_tokens=options.max_new_tokens,
+        seed=options.seed,
     )
-    return tables, {}, [f"The edit is at layer {layer}. random moves each token as far, in a random direction."]
+    return (
+        tables,
+        {},
+        [f"The edit is at layer {layer}. random moves each token as far, in a random direction."],
+    )
 
 
-def _direction(options: Options, model: Any, examples: Sequence[Any], layer: Any) -> tuple[Any, Any]:
+def _direction(
+    options: Options, model: Any, examples: Sequence[Any], layer: Any
+) -> tuple[Any, Any]:
     if options.head:
         head = interp.Head.load(options.head)
         if head.source["weights"] != model.weights_id() or head.source["site"] != "residual":

@@ -44,7 +44,7 @@ _NAMES = {
     "interp.similarity": ["region_similarity", "similarity_curves"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
-__all__ = [*_MODULES, *_HOMES]  # noqa: PLE0604
+__all__ = [*_MODULES, *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -55,7 +55,7 @@ def pixel_features(parts: list[Labelled]) -> list[Tensor] | None:
             for row in own:
                 if (box := tuple(boxes[row] * np.tile(image.size, 2))) not in seen:
                     seen[box] = image.resize((_PIXELS,) * 2, Image.Resampling.BILINEAR, box)
-                pixels[row] = seen[box]
+                pixels[row] = np.asarray(seen[box])
         features.append(torch.from_numpy(pixels).flatten(1).float())
     return features
 

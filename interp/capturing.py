@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -16,14 +16,13 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from caches import CacheError, ShardWriter, Transaction, read_manifest
+from caches import CacheError, Transaction, read_manifest
 from interp.cache import Cache, open_cache
 from interp.edits import Edits, Tokens, check_ids
 from interp.errors import InputError
-from interp.examples import Example
 from interp.filling import annotate, fill_here, sharing_order
 from interp.inputs import Inputs, read_examples
-from interp.jobs import Job, Spec, compute, make_job, make_spec
+from interp.jobs import Spec, make_spec
 from interp.models.hardware import dtype_name
 from interp.models.model import Model
 from interp.prompts import Encoder
@@ -85,7 +84,9 @@ def capture(
                 "but they have no boxes and cannot be mapped onto regions.",
                 stacklevel=2,
             )
-        transaction = stack.enter_context(Transaction(folder, part=shard and "{}-of-{}".format(*shard)))
+        transaction = stack.enter_context(
+            Transaction(folder, part=shard and "{}-of-{}".format(*shard))
+        )
         stored = _begin(transaction, encoder.model, spec, found, overwrite=overwrite)
         keys = sorted(found.work, key=lambda key: sharing_order(encoder, found.work[key][0]))
         if shard:
@@ -97,7 +98,9 @@ def capture(
             if workers or ray_address:
                 from interp.distributed import fill_with_ray
 
-                steps = fill_with_ray(transaction, encoder.model, spec, found, keys, workers, ray_address)
+                steps = fill_with_ray(
+                    transaction, encoder.model, spec, found, keys, workers, ray_address
+                )
             else:
                 steps = fill_here(transaction, encoder, spec, found, keys)
             bar = tqdm(desc="Capturing", total=len(keys), disable=not (progress and keys))
@@ -149,7 +152,12 @@ def _begin(
             f"This run needs about {_size(n_bytes)}, but {folder} has {_size(free)} free. "
             "Choose fewer layers or tokens, pool them, or use another disk."
         )
-    log.info("%d of %d distinct examples to compute, about %s.", len(missing), len(found.work), _size(n_bytes))
+    log.info(
+        "%d of %d distinct examples to compute, about %s.",
+        len(missing),
+        len(found.work),
+        _size(n_bytes),
+    )
     info = {
         "model": model.name,
         "revision": model.recipe.revision,

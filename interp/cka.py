@@ -22,10 +22,16 @@ def layer_cka(
     theirs = {record.id: record for record in (other or cache).examples}
     ids = [record.id for record in cache.examples if record.id in theirs]
     both = [(cache.example(id), theirs[id]) for id in ids]
-    if differing := [a.id for a, b in both if [i["key"] for i in a.images] != [i["key"] for i in b.images]]:
+    if differing := [
+        a.id for a, b in both if [i["key"] for i in a.images] != [i["key"] for i in b.images]
+    ]:
         raise InputError(f"Example {differing[0]!r} shows different images in the two caches.")
     has_regions = all(part.has_region_vectors for part in (cache, other or cache))
-    pool = "regions" if has_regions and all(a.regions[:1] == b.regions[:1] for a, b in both) else "mean"
+    pool = (
+        "regions"
+        if has_regions and all(a.regions[:1] == b.regions[:1] for a, b in both)
+        else "mean"
+    )
     rng = np.random.default_rng(seed)
     ids = rng.permutation(ids)[:max_rows].tolist()
     n_rows = len(cache.select(ids).table(pool=pool)) if ids else 0

@@ -33,21 +33,35 @@ def compare_answers(
     tables = []
     for name, own in _variants(edit, seed).items():
         replied = generate(model, examples, max_new_tokens=max_new_tokens, edits=own)
-        table = pd.DataFrame({"id": e.id, "variant": name, "reply": e.reply and e.reply.text} for e in replied)
+        table = pd.DataFrame(
+            {"id": e.id, "variant": name, "reply": e.reply and e.reply.text} for e in replied
+        )
         if answers:
-            table.insert(2, "logit_difference", logit_difference(model, examples, answers, edits=own).to_numpy())
+            table.insert(
+                2,
+                "logit_difference",
+                logit_difference(model, examples, answers, edits=own).to_numpy(),
+            )
         tables.append(table)
     return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
 
 
 def compare_erasure(
-    model: Model, examples: Sequence[Example], target: str, *, layer: Layer, tokens: Tokens | None = None, seed: int = 0
+    model: Model,
+    examples: Sequence[Example],
+    target: str,
+    *,
+    layer: Layer,
+    tokens: Tokens | None = None,
+    seed: int = 0,
 ) -> tuple[Edit, pd.DataFrame]:
-    """Fit LEACE on training groups, then fresh probes at that layer and the last, under each variant."""
+    """Fit LEACE on training groups, then for each variant fresh probes there and at the end."""
     layers, curves = [layer, "final"], []
     plain = capture(model, examples, tokens=tokens, layers=layers)
     split = default_split(plain, seed)
-    edit = edits.erase(fit_eraser(split[0], target, layer=layer), layer=layer, tokens=plain.settings["tokens"])
+    edit = edits.erase(
+        fit_eraser(split[0], target, layer=layer), layer=layer, tokens=plain.settings["tokens"]
+    )
     for name, own in _variants(edit, seed).items():
         cache = capture(model, examples, tokens=tokens, layers=layers, edits=own) if own else plain
         curve = fit_probes(cache, target, seed=seed).curve.assign(variant=name)

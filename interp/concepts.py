@@ -14,13 +14,14 @@ from interp.layers import Layer
 def fit_eraser(cache: Cache, target: str, *, layer: Layer) -> Any:
     """LEACE (Belrose et al., 2023): the least change after which no linear head beats a constant.
 
-    That holds exactly on these rows, and on others as far as they are alike. `edits.erase` applies it.
+    That holds exactly on these rows, and on others as far as they are alike. It is applied with
+    `edits.erase`.
     """
     from concept_erasure import LeaceFitter
 
     rows = targets.labelled(cache, target, None)
     y = targets.encode(rows.values, targets.find_classes(rows, "auto")).double()
-    # The fitter drops directions by an absolute tolerance, so rare classes are scaled up to meet it.
+    # The fitter drops directions by an absolute tolerance, so rare classes are scaled up.
     y, start = y / y.std(0), 0
     fitter = LeaceFitter(rows.width, y.shape[1], dtype=torch.float64, svd_tol=1e-6)
     for x in rows.batches([layer]):

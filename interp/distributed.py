@@ -38,7 +38,9 @@ class _Worker:
         if self._model is None:
             model = Model(self._recipe)
             if model.settings() != self._settings:
-                raise InputError(f"A worker loaded other weights or another processor as {model.name}.")
+                raise InputError(
+                    f"A worker loaded other weights or another processor as {model.name}."
+                )
             self._model = model
         return sum(fill(folder, scratch, Encoder(self._model), spec, examples, {}))
 
@@ -58,7 +60,9 @@ def fill_with_ray(
     some rows are stored twice.
     """
     if not model.reloadable:
-        raise InputError("Workers load the model by name. Save this one, and load it from its folder.")
+        raise InputError(
+            "Workers load the model by name. Save this one, and load it from its folder."
+        )
     if not keys:
         return
     with _ray(address, n_workers) as ray:
@@ -66,9 +70,16 @@ def fill_with_ray(
         n_gpus = 0 if str(model.recipe.device) == "cpu" else int(resources.get("GPU", 0))
         n_workers = n_workers or n_gpus or len(ray.nodes())
         if n_workers > (n_gpus or resources["CPU"]):
-            raise InputError(f"{n_workers} workers need a GPU or a CPU each, but Ray has {resources}.")
+            raise InputError(
+                f"{n_workers} workers need a GPU or a CPU each, but Ray has {resources}."
+            )
         name = str(Path(model.name).absolute()) if Path(model.name).exists() else model.name
-        recipe = replace(model.recipe, name=name, dtype=dtype_name(model.dtype), device="cuda" if n_gpus else "cpu")
+        recipe = replace(
+            model.recipe,
+            name=name,
+            dtype=dtype_name(model.dtype),
+            device="cuda" if n_gpus else "cpu",
+        )
         smallest = min(node["Resources"].get("CPU") or math.inf for node in ray.nodes())
         n_cpus = max(1, int(min(resources["CPU"] // n_workers, smallest)))
         needs = {"num_gpus": 1, "num_cpus": 0} if n_gpus else {"num_cpus": n_cpus}

@@ -23,6 +23,8 @@ def about(subject: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
+        if str(error).startswith(subject):
+            raise
         raise InputError(f"{subject}: {error}") from error.__cause__
 
 

@@ -7,17 +7,19 @@ from pathlib import Path
 from caches import ShardWriter, Transaction
 from interp.errors import InputError
 from interp.examples import Example
-from interp.jobs import Job, Spec, compute, make_job
+from interp.jobs import Job, Spec, compute, make_jobs
 from interp.prompts import Encoder
 from interp.survey import Survey
 
-WINDOW_TOKENS = 2**18
+WINDOW_TOKENS = 2**19
 
 
 def sharing_order(encoder: Encoder, example: Example) -> list[str]:
     """Examples that begin alike sort together, so windows and workers keep shared prefixes."""
     parts = (part for turn in example.turns for part in turn["content"])
-    return [part["text"] if "text" in part else encoder.picture(part["image"]).digest for part in parts]
+    return [
+        part["text"] if "text" in part else encoder.picture(part["image"]).digest for part in parts
+    ]
 
 
 def windows(found: Survey, keys: Sequence[str], n_tokens: int) -> Iterator[list[str]]:
@@ -37,7 +39,9 @@ def fill_here(
 ) -> Generator[int, None, None]:
     for window in windows(found, keys, WINDOW_TOKENS):
         examples = {key: found.work[key][0] for key in window}
-        yield from fill(transaction.folder, transaction.scratch, encoder, spec, examples, found.jobs)
+        yield from fill(
+            transaction.folder, transaction.scratch, encoder, spec, examples, found.jobs
+        )
 
 
 def fill(
@@ -49,7 +53,10 @@ def fill(
     ready: dict[str, Job],
 ) -> Generator[int, None, None]:
     """Compute and store one window of examples, given by key, yielding how many were finished."""
-    jobs = [ready.pop(key, None) or make_job(encoder, spec, e) for key, e in examples.items()]
+    again = make_jobs(encoder, spec, [e for key, e in examples.items() if key not in ready])
+    jobs = [ready.get(key) or next(again) for key in examples]
+    for key in examples:
+        ready.pop(key, None)
     for job, key in zip(jobs, examples, strict=True):
         if job.key != key:
             raise InputError(f"{job.request.prompt.example.title} changed during the run.")

@@ -35,14 +35,18 @@ class EarlyExit:
             head.save(Path(folder, f"head-{number}"))
         certificate = self.certificate and asdict(self.certificate)
         fields = {"version": VERSION, "n_heads": len(self.heads), "gate": asdict(self.gate)}
-        Path(folder, "gate.json").write_text(json.dumps(fields | {"certificate": certificate}, indent=1))
+        Path(folder, "gate.json").write_text(
+            json.dumps(fields | {"certificate": certificate}, indent=1)
+        )
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "EarlyExit":
         try:
             fields = json.loads(Path(folder, "gate.json").read_bytes())
             if fields["version"] != VERSION:
-                raise ValueError(f"its format is {fields['version']}, and this release reads {VERSION}")
+                raise ValueError(
+                    f"its format is {fields['version']}, and this release reads {VERSION}"
+                )
             heads = [Head.load(Path(folder, f"head-{n}")) for n in range(fields["n_heads"])]
             certificate = fields["certificate"] and Certificate(**fields["certificate"])
             return cls(heads, Gate(**fields["gate"]), certificate)
@@ -64,7 +68,9 @@ def certify_gate(
     if shared := {r.group for r in train.examples} & {r.group for r in calibration.examples}:
         raise InputError(f"The group {min(shared)!r} was trained on, so it cannot also calibrate.")
     if calibration.settings["dtype"] != heads[0].source["dtype"]:
-        raise InputError("A gate is certified in the dtype of its heads. Capture both in one dtype.")
+        raise InputError(
+            "A gate is certified in the dtype of its heads. Capture both in one dtype."
+        )
     both = readouts(heads, tune), readouts(heads, calibration)
     return EarlyExit(heads, *certify(*both, risk=risk, confidence=confidence))
 

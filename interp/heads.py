@@ -23,14 +23,20 @@ class Head(LinearHead):
 
     def __repr__(self) -> str:
         kind = f"{len(self.classes)} classes" if self.classes else "regression"
-        return f"Head({self.source['target']!r}, {kind}, layer {self.layer} of {self.source['model']})"
+        return (
+            f"Head({self.source['target']!r}, {kind}, layer {self.layer} of {self.source['model']})"
+        )
 
-    def outputs(self, cache: Cache, *, layer: Layer | None = None, transfer: bool = False) -> Tensor:
+    def outputs(
+        self, cache: Cache, *, layer: Layer | None = None, transfer: bool = False
+    ) -> Tensor:
         """Probabilities or values for every row of `cache.table(pool=head.source["pool"])`."""
         cache, layer = self._checked(cache, layer, transfer)
         pool = self.source["pool"]
         usable = cache.select(lambda record: bool(record.regions) or pool != "regions")
-        return torch.cat([self._on(part.vectors(layer, pool=pool)) for part in usable.chunks(2**14)])
+        return torch.cat(
+            [self._on(part.vectors(layer, pool=pool)) for part in usable.chunks(2**14)]
+        )
 
     def score(
         self,
@@ -50,7 +56,10 @@ class Head(LinearHead):
         y, classify = targets.encode(rows.values, self.classes), self.classes is not None
         outputs = torch.cat([self._on(x[0]) for x in rows.batches([layer])])
         groups, sizes = rows.table["group"].to_numpy(), rows.table.groupby("id", sort=False).size()
-        lengths, firsts = torch.tensor(sizes.to_numpy()), np.cumsum(sizes.to_numpy()) - sizes.to_numpy()
+        lengths, firsts = (
+            torch.tensor(sizes.to_numpy()),
+            np.cumsum(sizes.to_numpy()) - sizes.to_numpy(),
+        )
         levels = {"row": (outputs, y, groups, None)}
         if any(rows.target in record.region_labels for record in rows.cache.examples):
             levels["example"] = outputs, y, groups, np.repeat(1 / sizes.to_numpy(), sizes)  # type: ignore[assignment]
@@ -67,7 +76,9 @@ class Head(LinearHead):
 
     def _on(self, x: Tensor) -> Tensor:
         if x.shape[1] != self.weight.shape[1]:
-            raise InputError(f"The head takes rows of width {self.weight.shape[1]}, not {x.shape[1]}.")
+            raise InputError(
+                f"The head takes rows of width {self.weight.shape[1]}, not {x.shape[1]}."
+            )
         return self(x)
 
     def _checked(self, cache: Cache, layer: Layer | None, transfer: bool) -> tuple[Cache, Layer]:

@@ -31,7 +31,9 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 @contextmanager
 def _opened(source: ImageSource) -> Iterator[Image.Image]:
     try:
-        with nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as image:
+        with (
+            nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as image
+        ):
             yield image
     except FileNotFoundError:
         raise InputError(f"The image {source} does not exist. Check the path.") from None
@@ -49,7 +51,9 @@ def _as_rgb(image: Image.Image, background: str) -> Image.Image:
             "Scale it to 8 or 16 bits."
         )
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
+        image = Image.alpha_composite(
+            Image.new("RGBA", image.size, background), image.convert("RGBA")
+        )
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

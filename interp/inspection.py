@@ -42,7 +42,9 @@ def inspect(model: Model, example: Example) -> Inspection:
     if model.sees:
         tower = model.config.vision_config
         n_blocks = getattr(tower, "depth", None) or getattr(tower, "num_hidden_layers", "?")
-        architecture["Vision tower"] = f"{n_blocks} blocks of width {getattr(tower, 'hidden_size', '?')}"
+        architecture["Vision tower"] = (
+            f"{n_blocks} blocks of width {getattr(tower, 'hidden_size', '?')}"
+        )
         architecture["Token geometry"] = "known" if model.vision else "unknown"
     names = np.full(len(prompt.ids), "", object)
     for index, (layout, at) in enumerate(zip(prompt.layouts, prompt.visual, strict=False)):

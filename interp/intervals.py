@@ -29,11 +29,13 @@ def interval(estimate: np.ndarray) -> tuple[float, float, float]:
     return value, value - half, value + half
 
 
-def group_mean(values: ArrayLike, groups: ArrayLike, weights: np.ndarray | None = None) -> np.ndarray:
+def group_mean(
+    values: ArrayLike, groups: ArrayLike, weights: np.ndarray | None = None
+) -> np.ndarray:
     """The estimate of a mean over rows."""
     group = np.unique(groups, return_inverse=True)[1]
     weights = np.ones(len(group)) if weights is None else weights
-    return ratio(np.bincount(group, weights * values), np.bincount(group, weights))
+    return ratio(np.bincount(group, weights * np.asarray(values)), np.bincount(group, weights))
 
 
 def share_interval(
@@ -46,7 +48,11 @@ def share_interval(
     estimate = group_mean(values, groups, weights)
     n_groups = len(estimate) - 1
     share, variance = float(estimate[0]), (n_groups - 1) * estimate[1:].var()
-    n = np.clip(share * (1 - share) / variance, n_groups, len(values)) if variance > 1e-12 else n_groups
+    n = (
+        np.clip(share * (1 - share) / variance, n_groups, len(values))
+        if variance > 1e-12
+        else n_groups
+    )
     # With few groups the variance is itself uncertain, which Student's t allows for.
     z = special.stdtrit(n_groups - 1, 0.975) if n > n_groups else special.ndtri(0.975)
     centre, half = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))

@@ -15,7 +15,7 @@ from interp.examples import Example
 from interp.layers import Layer, Tap, choose_layers, site_layers
 from interp.models.hardware import dtype_name
 from interp.models.model import Model
-from interp.prompts import Encoder
+from interp.prompts import Encoder, Prompt
 from interp.selection import POOLS, Rows
 from interp.tracing.requests import Request, token_keys
 
@@ -41,7 +41,12 @@ class Spec:
 
 
 def make_spec(
-    model: Model, tokens: Tokens, layers: Any, site: str | Sequence[str], pool: str | None, edits: Edits
+    model: Model,
+    tokens: Tokens,
+    layers: Any,
+    site: str | Sequence[str],
+    pool: str | None,
+    edits: Edits,
 ) -> Spec:
     sites, n_blocks = [site] if isinstance(site, str) else list(site), model.n_layers
     if pool is not None and pool not in POOLS:
@@ -75,15 +80,21 @@ class Job:
         return selection.token_rows(self.request.prompt, self.request.rows)
 
 
-def make_job(encoder: Encoder, spec: Spec, example: Example) -> Job:
-    with about(example.title):
-        prompt = encoder.encode(example)
+def make_jobs(encoder: Encoder, spec: Spec, examples: Sequence[Example]) -> Iterator[Job]:
+    return (_job(encoder, spec, prompt) for prompt in encoder.encode_all(examples))
+
+
+def _job(encoder: Encoder, spec: Spec, prompt: Prompt) -> Job:
+    with about(prompt.example.title):
         at = selection.positions(encoder, prompt, spec.tokens)
         request = Request(prompt, at, selection.place_edits(encoder, prompt, spec.edits))
         content: list[Any] = [token_keys(encoder.model, request), at]
         rows = None
         if spec.in_tower:
-            content, rows = [[p.digest for p in prompt.pictures]], selection.patch_rows(encoder, prompt)
+            content, rows = (
+                [[p.digest for p in prompt.pictures]],
+                selection.patch_rows(encoder, prompt),
+            )
         if not spec.pool:
             return Job(request, digest(*content), len(rows or at), None)
         rows = rows or selection.token_rows(prompt, at)
@@ -109,7 +120,10 @@ def compute(encoder: Encoder, spec: Spec, jobs: Sequence[Job]) -> Iterator[Block
         if spec.pool:
             pools = [job.pooled for job in own if job.pooled]
             parts = values.split([weights.shape[1] for weights, _ in pools], dim=1)
-            means = [w.to_dense().to(x.device) @ x.float() for (w, _), x in zip(pools, parts, strict=True)]
+            means = [
+                w.to_dense().to(x.device) @ x.float()
+                for (w, _), x in zip(pools, parts, strict=True)
+            ]
             values, rows = torch.cat(means, dim=1).to(values.dtype), [rows for _, rows in pools]
         else:
             rows = [job.token_rows(encoder, spec) for job in own]

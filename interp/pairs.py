@@ -42,7 +42,9 @@ class _Sums:
 class _Matched:
     """Pairs of rows with the same key in different groups."""
 
-    def __init__(self, key: np.ndarray, group: np.ndarray, n_groups: int, sizes: np.ndarray) -> None:
+    def __init__(
+        self, key: np.ndarray, group: np.ndarray, n_groups: int, sizes: np.ndarray
+    ) -> None:
         self._own = _Sums(np.where(key >= 0, key * n_groups + group, -1))
         self._all = _Sums(key[self._own.first])
         self._key = torch.from_numpy(self._all.keys.searchsorted(key[self._own.first]))
@@ -64,7 +66,9 @@ class _Matched:
     def _with_others(self, x: Tensor, y: Tensor) -> Tensor:
         total = self._all(y)
         blocks = zip(x.split(64), y.split(64), self._key.split(64), strict=True)
-        return torch.cat([total.index_select(0, key).sub_(b).mul_(a).sum(1) for a, b, key in blocks])
+        return torch.cat(
+            [total.index_select(0, key).sub_(b).mul_(a).sum(1) for a, b, key in blocks]
+        )
 
 
 class Pairs:
@@ -86,7 +90,11 @@ class Pairs:
         self._cells = _Sums(np.where(kind >= 0, example * n_classes + kind, -1))
         cell = self._cells.keys.searchsorted(example * n_classes + kind)
         sizes = np.bincount(cell[kind >= 0])
-        self._kind, self._group, self._sizes = kind[self._cells.first], group[self._cells.first], sizes
+        self._kind, self._group, self._sizes = (
+            kind[self._cells.first],
+            group[self._cells.first],
+            sizes,
+        )
         repeated = np.unique(self._kind[sizes > 1])
         self._named = len(classes) <= N_NAMED
         self._repeated = repeated.tolist()
@@ -101,7 +109,10 @@ class Pairs:
         if not self._spatial:
             return
         self._ordinary = np.where(np.isin(kind, repeated), kind, -1)
-        self._boxes, self._image = table[["x0", "y0", "x1", "y1"]].to_numpy(), table["image"].to_numpy()
+        self._boxes, self._image = (
+            table[["x0", "y0", "x1", "y1"]].to_numpy(),
+            table["image"].to_numpy(),
+        )
         starts = np.flatnonzero(np.diff(example, prepend=-1))
         self._spans = list(pairwise([*starts, len(table)]))
         self._example_group = group[starts]
@@ -129,7 +140,10 @@ class Pairs:
             others = cells.index_select(0, self._cell).sub_(unit).div_(self._n_others)
             same = ratio(pairs.sums(unit), pairs.counts, n_ends=2)
             other = ratio(pairs.sums(unit, others), pairs.counts, n_ends=2)
-            found |= {("coordinate", "same-coordinate"): same, ("coordinate", "other-coordinate"): other}
+            found |= {
+                ("coordinate", "same-coordinate"): same,
+                ("coordinate", "other-coordinate"): other,
+            }
             found["gap", "coordinate-gap"] = same - other
         return {name: value for name, value in found.items() if not np.isnan(value[0])}
 
@@ -164,7 +178,7 @@ class Pairs:
         return (means[0] * means[1]).sum(1).numpy()
 
     def _pair_codes(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each pair in one example its classes and distance bin as one number, and their counts."""
+        """Each pair's classes and distance bin in one example as one number, and the counts."""
         kind, boxes, image = (x[start:stop] for x in (self._ordinary, self._boxes, self._image))
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2 / np.median(boxes[:, 2:] - boxes[:, :2], axis=0)
         steps = sum(np.abs(axis[:, None] - axis) for axis in centres.T)
@@ -195,15 +209,22 @@ class Pairs:
 
         names = self._classes if self._named else None
         if names is None:
-            alike, unlike = {"same-class": mean(table[:, :, 0, 0])}, {"other-class": mean(table[:, :, 0, 1])}
+            alike, unlike = (
+                {"same-class": mean(table[:, :, 0, 0])},
+                {"other-class": mean(table[:, :, 0, 1])},
+            )
         else:
             kinds = self._repeated if names else []
             alike = {f"{names[a]}-{names[a]}": mean(table[:, :, a, a]) for a in kinds}
-            unlike = {f"{names[a]}-{names[b]}": mean(table[:, :, a, b]) for a, b in combinations(kinds, 2)}
+            unlike = {
+                f"{names[a]}-{names[b]}": mean(table[:, :, a, b]) for a, b in combinations(kinds, 2)
+            }
         found = {("within", name): value for name, value in (alike | unlike).items()}
         if between := [value for value in unlike.values() if not np.isnan(value[0])]:
             found["gap", "separation"] = np.mean([*alike.values()], 0) - np.mean(between, 0)
         same = table.diagonal(axis1=2, axis2=3)
         found |= {("distance", name): mean(same[:, :, at]) for at, name in enumerate(DISTANCES)}
-        found["gap", "distance-gap"] = found["distance", DISTANCES[0]] - found["distance", DISTANCES[-1]]
+        found["gap", "distance-gap"] = (
+            found["distance", DISTANCES[0]] - found["distance", DISTANCES[-1]]
+        )
         return found | {("slope", name): over_groups(*slope) for name, slope in slopes.items()}

@@ -12,7 +12,7 @@ from interp.errors import InputError
 from interp.gating import EarlyExit
 from interp.heads import Head
 from interp.inputs import Inputs, read_examples
-from interp.jobs import Job, make_job, make_spec
+from interp.jobs import Job, make_jobs, make_spec
 from interp.layers import depth
 from interp.models.model import Model
 from interp.prompts import Encoder
@@ -35,17 +35,19 @@ class Predictor:
                 f"differs in its {' and '.join(changed)}. Load that one, or fit the gate again."
             )
         self.model, self.policy = model, policy
-        self._spec = make_spec(model, source["tokens"], None, "residual", source["stored_pool"], None)
+        self._spec = make_spec(
+            model, source["tokens"], None, "residual", source["stored_pool"], None
+        )
         self._runner = Runner(Encoder(model))
         self._keep_warm = keep_warm and self._runner.engine.branches
         self._prefix: np.ndarray | None = None
         self._warm = Memory()
 
     def __call__(self, examples: Inputs) -> pd.DataFrame:
-        """A line for each example: id, prediction, confidence, exit layer, and the blocks that ran."""
+        """A line for each example: id, prediction, confidence, exit layer, blocks that ran."""
         given = read_examples([examples] if isinstance(examples, str) else examples)
         encoder = self._runner.encoder
-        jobs = [make_job(encoder, self._spec, example) for example in given]
+        jobs = list(make_jobs(encoder, self._spec, given))
         encoder.forget_pictures()
         if self._keep_warm:
             self._warm_up(jobs)
@@ -59,7 +61,9 @@ class Predictor:
         first = jobs[0].request
         prefix = token_keys(self.model, first) if self._prefix is None else self._prefix
         for job in jobs:
-            prefix = prefix[: n_common(prefix, token_keys(self.model, job.request)[: job.request.rows[0]])]
+            prefix = prefix[
+                : n_common(prefix, token_keys(self.model, job.request)[: job.request.rows[0]])
+            ]
         ahead = horizon(self.model, first.prompt)
         while ahead is not None and len(prefix) and ahead[len(prefix) - 1] >= len(prefix):
             prefix = prefix[:-1]
@@ -111,5 +115,7 @@ def _features(job: Job, head: Head, stream: Tensor, n_warm: int) -> Tensor:
         rows = (job.pooled[0].to_dense().to(rows.device) @ rows.float()).to(rows.dtype)
     features = rows.float().mean(0) if head.source["pool"] == "mean" else rows.flatten()
     if len(features) != head.weight.shape[1]:
-        raise InputError(f"{job.request.prompt.example.title} has more or fewer rows than the head takes.")
+        raise InputError(
+            f"{job.request.prompt.example.title} has more or fewer rows than the head takes."
+        )
     return features

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -86,8 +86,11 @@ def fit_probes(
         same = torch.tensor([[head.penalty] for head, _, _ in fitted])
         others = {name: fit.run(design, sources, y, same) for name, y in decoys.items()}
         for index, (layer, (head, loss, found)) in enumerate(zip(own, fitted, strict=True)):
-            heads[layer] = Head(**vars(head) | {"source": source_of(parts[0], layer)})
-            line = {"layer": depth(layer, cache.info["n_layers"]), "normed": layer == "final"}
+            heads[layer] = Head(**vars(replace(head, source=source_of(parts[0], layer))))
+            line: dict[str, Any] = {
+                "layer": depth(layer, cache.info["n_layers"]),
+                "normed": layer == "final",
+            }
             line |= dict(zip(("score", "low", "high"), found, strict=True))
             line |= {name: runs[index][2][0] for name, runs in others.items()}
             lines.append(line | {"tune_loss": loss, "penalty": head.penalty})

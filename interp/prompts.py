@@ -1,8 +1,10 @@
 """An example as tokens, with the place and the box of every visual token."""
 
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,15 @@ import torch
 from PIL import Image
 
 from caches import digest
-from interp.errors import InputError, first_line
+from interp.errors import InputError, about, first_line
 from interp.examples import Example
 from interp.geometry import as_regions, check_inside
 from interp.images import ImageSource, open_image
 from interp.models.families import View
 from interp.models.model import Model
 from interp.rendering import locate, render, uses_template
+
+_TOKENIZED_TOGETHER = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,28 +112,45 @@ class Encoder:
         self._pictures.clear()
 
     def encode(self, example: Example) -> Prompt:
+        return next(self.encode_all([example]))
+
+    def encode_all(self, examples: Sequence[Example]) -> Iterator[Prompt]:
+        """In order. Errors name their example."""
+        for start in range(0, len(examples), _TOKENIZED_TOGETHER):
+            drafts = [*map(self._draft, examples[start : start + _TOKENIZED_TOGETHER])]
+            for special, run in groupby(drafts, lambda d: self._adds_special(d.example, d.text)):
+                own = list(run)
+                texts = [self._expand(draft.text, draft.layouts) for draft in own]
+                found = self._tokenize(texts, special)["input_ids"]
+                yield from map(self._finish, own, found)
+
+    def _draft(self, example: Example) -> Prompt:
+        """A prompt that lacks only its tokens."""
         model, sources = self.model, example.images
-        if sources and not model.sees:
-            raise InputError(
-                f"It has an image, but {model.name} reads only text. Use a vision-language model."
-            )
-        pictures = [self.picture(source) for source in sources]
-        text = render(model, example)
-        placeholder = getattr(model.processor, "image_token", None) if model.sees else None
-        if model.vision and text.count(str(placeholder)) != len(pictures):
-            raise InputError(
-                f"Its text has {text.count(str(placeholder))} of the model's image marker "
-                f"{placeholder} for {len(pictures)} images. Remove the marker from the prompt."
-            )
-        layouts = [self._layout(picture.size) for picture in pictures] if model.vision else []
-        if pictures and not layouts:
-            found = self.process(example, text, pictures)["input_ids"][0].tolist()
-        else:
-            found = self._tokenize(example, self._expand(text, layouts))["input_ids"]
-        ids = np.array([*found, *self._reply_ids(example)], dtype=np.int64)
-        self.check_length(len(ids))
-        visual = self._visual(ids[: len(found)], layouts) if pictures else []
-        return Prompt(example, text, ids, pictures, layouts, visual)
+        with about(example.title):
+            if sources and not model.sees:
+                raise InputError(
+                    f"It has an image, but {model.name} reads only text. "
+                    "Use a vision-language model."
+                )
+            pictures, text = [*map(self.picture, sources)], render(model, example)
+            if model.vision and text.count(marker := model.processor.image_token) != len(pictures):
+                raise InputError(
+                    f"Its text has {text.count(marker)} of the model's image marker {marker} for "
+                    f"{len(pictures)} images. Remove the marker from the prompt."
+                )
+            layouts = [self._layout(picture.size) for picture in pictures] if model.vision else []
+        return Prompt(example, text, np.empty(0), pictures, layouts)
+
+    def _finish(self, draft: Prompt, found: list[int]) -> Prompt:
+        example, pictures, layouts = draft.example, draft.pictures, draft.layouts
+        with about(example.title):
+            if pictures and not layouts:
+                found = self.process(example, draft.text, pictures)["input_ids"][0].tolist()
+            ids = np.array([*found, *self._reply_ids(example)], dtype=np.int64)
+            self.check_length(len(ids))
+            visual = self._visual(ids[: len(found)], layouts) if pictures else []
+        return Prompt(example, draft.text, ids, pictures, layouts, visual)
 
     def check_length(self, n_tokens: int) -> None:
         limit = getattr(self.model.text_config, "max_position_embeddings", None)
@@ -146,7 +167,9 @@ class Encoder:
         if prompt.pictures and not prompt.layouts:
             raise InputError("Spans cannot be placed among this model's visual tokens.")
         expanded = self._expand(prompt.text, prompt.layouts)
-        offsets = self._tokenize(prompt.example, expanded, return_offsets_mapping=True)
+        offsets = self._tokenize(
+            expanded, self._adds_special(prompt.example, prompt.text), return_offsets_mapping=True
+        )
         starts, stops = np.array(offsets["offset_mapping"]).T
         parts: list[np.ndarray | None] = []
         for found in locate(self.model, prompt.example, name, prompt.text):
@@ -173,7 +196,9 @@ class Encoder:
             return processor.image_processor([image], return_tensors="pt", **options)
         except ValueError as error:
             size = f"{image.width}x{image.height}"
-            raise InputError(f"The processor refuses a {size} image: {first_line(error)}.") from None
+            raise InputError(
+                f"The processor refuses a {size} image: {first_line(error)}."
+            ) from None
 
     def _measure(self, size: tuple[int, int]) -> Layout:
         model, blank = self.model, Image.new("RGB", size)
@@ -194,9 +219,9 @@ class Encoder:
         complete = uses_template(self.model, example) and not self.model.sees
         return not complete and not (bos and text.startswith(bos))
 
-    def _tokenize(self, example: Example, text: str, **options: Any) -> Any:
-        special = self._adds_special(example, text)
-        return self.model.tokenizer(text, add_special_tokens=special, verbose=False, **options)
+    def _tokenize(self, text: str | list[str], special: bool, **options: Any) -> Any:
+        options |= {"return_attention_mask": False, "verbose": False}
+        return self.model.tokenizer(text, add_special_tokens=special, **options)
 
     def _reply_ids(self, example: Example) -> tuple[int, ...]:
         if example.reply is None:

@@ -45,12 +45,18 @@ def answer_tokens(model: Model, prompt: Prompt, answers: Sequence[str]) -> list[
     for answer in answers:
         # After "Assistant:" or a bare word, a model writes a space before its next word.
         spaced = " " * (not tail[-1:].isspace() and answer[0].isalnum()) + answer
-        before, after = model.tokenizer([tail, tail + spaced], add_special_tokens=False)["input_ids"]
+        before, after = model.tokenizer([tail, tail + spaced], add_special_tokens=False)[
+            "input_ids"
+        ]
         if after[: len(before)] != before or len(after) == len(before):
-            raise InputError(f"The answer {answer!r} merges with the prompt's last token. End the prompt on a word.")
+            raise InputError(
+                f"The answer {answer!r} merges with the prompt's end. End it on a word."
+            )
         found.append(after[len(before)])
     if found[0] == found[1]:
-        raise InputError(f"{answers[0]!r} and {answers[1]!r} begin with the same token. Choose others.")
+        raise InputError(
+            f"{answers[0]!r} and {answers[1]!r} begin with the same token. Choose others."
+        )
     return found
 
 
@@ -91,14 +97,16 @@ def logit_lens(
 ) -> pd.DataFrame:
     """The likeliest tokens when a layer goes straight through the final norm and the head.
 
-    It has a line for each layer, position and rank, or with `regions` for each area-weighted region.
+    It has a line for each layer, rank and position, or with `regions` area-weighted region.
     """
     encoder, taps = Encoder(model), residual_taps(model, layers)
     with about(example.title):
         prompt = encoder.encode(example)
         at = selection.positions(encoder, prompt, "image" if regions else tokens)
         rows = selection.token_rows(prompt, at)
-        weights = selection.pooling(encoder, prompt, rows, "image", "regions")[0] if regions else None
+        weights = (
+            selection.pooling(encoder, prompt, rows, "image", "regions")[0] if regions else None
+        )
     runner, lines = Runner(encoder), []
     for (_, layer), x in zip(taps, runner.read([Request(prompt, at)], taps)[0], strict=True):
         x = x if weights is None else weights.to(x.device) @ x.float()

@@ -19,6 +19,10 @@ def uses_template(model: Model, example: Example) -> bool:
     return example.chat and bool(model.processor.chat_template or model.tokenizer.chat_template)
 
 
+def can_think(model: Model) -> bool:
+    return "enable_thinking" in str(model.processor.chat_template or model.tokenizer.chat_template)
+
+
 def render(model: Model, example: Example, turns: list[Turn] | None = None) -> str:
     """The conversation as one string, with one placeholder for each image."""
     turns = turns or example.turns
@@ -34,7 +38,7 @@ def render(model: Model, example: Example, turns: list[Turn] | None = None) -> s
             turns,
             tokenize=False,
             add_generation_prompt=turns[-1]["role"] != "assistant",
-            enable_thinking=example.thinking,
+            **({"enable_thinking": example.thinking} if can_think(model) else {}),
         )
     except TemplateError as error:
         raise InputError(f"The model's chat template refuses it: {first_line(error)}.") from None

@@ -37,6 +37,8 @@ class Rows:
 def positions(encoder: Encoder, prompt: Prompt, tokens: Tokens) -> np.ndarray:
     """The chosen positions, in sequence order."""
     found, n_tokens = _positions(encoder, prompt, tokens), len(prompt.ids)
+    if isinstance(tokens, str) and tokens in ("all", "last"):
+        return found
     if not len(found):
         raise InputError(f"The selection {tokens!r} holds none of its tokens. Choose other tokens.")
     if found.min() < -n_tokens or found.max() >= n_tokens:
@@ -49,7 +51,7 @@ def _positions(encoder: Encoder, prompt: Prompt, tokens: Tokens) -> np.ndarray:
     if not isinstance(tokens, str):
         return np.array(tokens, dtype=np.int64).reshape(-1)
     if tokens in ("all", "last"):
-        return every if tokens == "all" else every[-1:]
+        return every if tokens == "all" else every[-1:].copy()
     if tokens == "image":
         if not prompt.pictures:
             raise InputError("It has no image. Choose the tokens 'last' or 'all' instead.")

@@ -57,7 +57,9 @@ def similarity_curves(
         cause = "this cache was pooled before storage" if spatial else "examples are compared whole"
         log.info("The token-shuffle null is left empty, because %s.", cause)
     parts = _conditions(cache, by)
-    with tqdm(desc="Similarity", total=len(parts) * len(chosen), disable=not progress, delay=1) as bar:
+    with tqdm(
+        desc="Similarity", total=len(parts) * len(chosen), disable=not progress, delay=1
+    ) as bar:
         for condition, part in parts.items():
             rows = _Rows(part, column, order, spatial, seed)
             own = {name: rows.bound(contrast) for name, contrast in (contrasts or {}).items()}
@@ -65,10 +67,20 @@ def similarity_curves(
             for layer in chosen:
                 place = {"layer": depth(layer, cache.info["n_layers"]), "normed": layer == "final"}
                 for (kind, measure), values in _measure(pairs, *rows.read(layer), controls).items():
-                    lines.append({"condition": condition, "measure": measure, **place, **values, "kind": kind})
+                    lines.append(
+                        {
+                            "condition": condition,
+                            "measure": measure,
+                            **place,
+                            **values,
+                            "kind": kind,
+                        }
+                    )
                 bar.update()
     if not lines:
-        raise InputError("There are no pairs to compare: it takes examples from two or more groups.")
+        raise InputError(
+            "There are no pairs to compare: it takes examples from two or more groups."
+        )
     return pd.DataFrame(lines)
 
 
@@ -115,7 +127,9 @@ class _Rows:
         self._kept = tile_tokens(table) if self._pool is None else None
         table = table if self._kept is None else table.iloc[self._kept]
         if table.empty:
-            raise InputError("There are no regions, visual tokens or labels to compare. Name a label.")
+            raise InputError(
+                "There are no regions, visual tokens or labels to compare. Name a label."
+            )
         example, self._ids = pd.factorize(table["id"])
         if np.bincount(example).max() > MAX_REGIONS:
             raise InputError(f"An example has over {MAX_REGIONS:,} regions or tokens. Use a grid.")
@@ -151,7 +165,9 @@ class _Rows:
 def tile_tokens(table: pd.DataFrame) -> np.ndarray:
     """The rows that are visual tokens. A thumbnail's come last, and are larger than the first."""
     area = (table["x1"] - table["x0"]) * (table["y1"] - table["y0"])
-    return np.flatnonzero(area < 1.5 * area.groupby([table["id"], table["image"]]).transform("first"))
+    return np.flatnonzero(
+        area < 1.5 * area.groupby([table["id"], table["image"]]).transform("first")
+    )
 
 
 def _shuffle(table: pd.DataFrame, seed: int) -> Tensor:
@@ -179,7 +195,9 @@ def _classes(cache: Cache, column: str | None, spatial: bool, first: Sequence[An
     values = cache.table(pool="regions" if spatial else "mean")[column].dropna()
     if any(isinstance(value, list | dict) for value in values):
         raise InputError(f"The label {column!r} holds lists, but each row needs a single class.")
-    found = values.value_counts(sort=False).sort_values(ascending=False, kind="stable").index.tolist()
+    found = (
+        values.value_counts(sort=False).sort_values(ascending=False, kind="stable").index.tolist()
+    )
     if not spatial and not 1 < len(found) < len(values):
         raise InputError(
             f"The label {column!r} has {len(found)} classes among {len(values)} examples. "

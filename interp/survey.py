@@ -16,10 +16,10 @@ from interp import selection
 from interp.errors import InputError, about
 from interp.examples import Example
 from interp.images import preview
-from interp.jobs import Job, Spec, make_job
+from interp.jobs import Job, Spec, make_jobs
 from interp.prompts import Encoder, Picture
 
-_KEPT_TOKENS = 2**18
+_KEPT_TOKENS = 2**19
 
 
 @dataclass
@@ -52,21 +52,21 @@ def survey(encoder: Encoder, spec: Spec, examples: Sequence[Example], *, progres
     found, n_tokens = Survey(), 0
     groups: dict[str, str] = {}
     _hash_pictures(encoder, examples)
-    for example in tqdm(examples, "Checking", disable=not progress or None, delay=2, leave=False):
-        job = make_job(encoder, spec, example)
-        prompt = job.request.prompt
+    jobs = make_jobs(encoder, spec, examples)
+    for job in tqdm(jobs, "Checking", len(examples), disable=not progress, delay=2, leave=False):
+        prompt, example = job.request.prompt, job.request.prompt.example
         if job.key not in found.work:
             found.work[job.key] = example, job.n_rows, len(prompt.ids)
             if (n_tokens := n_tokens + len(prompt.ids)) <= _KEPT_TOKENS:
                 found.jobs[job.key] = job
         found.pictures.update({picture.digest: picture for picture in prompt.pictures})
         content = {
-            "prompt": digest(prompt.text, example.reply and example.reply.token_ids),
-            "pixels": digest([picture.digest for picture in prompt.pictures]),
-            "edits": digest([(edit.effect, at.tolist()) for edit, at in job.request.edits]),
+            "prompt": digest(prompt.ids if example.reply else prompt.text.encode()),
+            "pixels": digest(*(picture.digest for picture in prompt.pictures)),
+            "edits": digest(*((edit.effect, at.tolist()) for edit, at in job.request.edits)),
         }
         same = groups.setdefault(content["pixels" if prompt.pictures else "prompt"], example.id)
-        record = {
+        record: dict[str, Any] = {
             "id": example.id,
             "group": same if example.group is None else example.group,
             "labels": example.labels,
@@ -114,7 +114,11 @@ def _image_record(job: Job, index: int) -> dict[str, Any]:
     prompt = job.request.prompt
     views = prompt.layouts[index].views if prompt.layouts else []
     tiles = [view.box for view in views if not view.thumbnail]
-    return {"key": prompt.pictures[index].digest, "size": prompt.pictures[index].size, "tiles": tiles}
+    return {
+        "key": prompt.pictures[index].digest,
+        "size": prompt.pictures[index].size,
+        "tiles": tiles,
+    }
 
 
 def _regions(found: Survey, encoder: Encoder, spec: Spec, job: Job) -> list[str]:
@@ -143,11 +147,15 @@ def changes(old: Sequence[dict[str, Any]], new: Sequence[dict[str, Any]]) -> str
     now = {record["id"]: record for record in new}
     if gone := [record["id"] for record in old if record["id"] not in now]:
         return f"holds {len(gone)} examples that are not among these, such as {gone[0]!r}"
-    changed = [(record, now[record["id"]]) for record in old if record["rows"] != now[record["id"]]["rows"]]
+    changed = [
+        (record, now[record["id"]]) for record in old if record["rows"] != now[record["id"]]["rows"]
+    ]
     if not changed:
         return None
     before, after = (record["content"].split() for record in changed[0])
-    names = [n for n, a, b in zip(("prompt", "pixels", "edits"), before, after, strict=True) if a != b]
+    names = [
+        n for n, a, b in zip(("prompt", "pixels", "edits"), before, after, strict=True) if a != b
+    ]
     return (
         f"holds other versions of {len(changed)} of these examples: {changed[0][0]['id']!r} "
         f"differs in its {' and '.join(names) or 'tokens, spans or pooled regions'}"

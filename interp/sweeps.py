@@ -26,7 +26,7 @@ from interp.tracing.run import Runner
 MIN_GAP = 0.1
 """In logits: a smaller gap between the two examples is never divided by."""
 Over = str | Sequence[str | int] | None
-"""What is edited in turn: "regions", "tokens", "spans", or a list of span names and region numbers."""
+"""What is edited in turn: "regions", "tokens", "spans", or span names and region numbers."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,13 @@ def patching_sweep(
                 "equally many tokens there: use spans or regions of equal size, or equal prompts."
             )
     table = run.sweep(lambda n, place: run.streams[1][n, theirs[place]], progress)
-    note = f"{answers[0]!r} minus {answers[1]!r} is {before:+.2f} on {source.id} and {after:+.2f} on {into.id}."
+    found = f"{before:+.2f} on {source.id} and {after:+.2f} on {into.id}"
+    note = f"{answers[0]!r} minus {answers[1]!r} is {found}."
     if before > 0 > after and before - after >= MIN_GAP:
         return Sweep(table.assign(recovered=table["effect"] / (before - after)), note)
-    return Sweep(table, f"{note} The model cannot do this task, so effects are not given as shares.")
+    return Sweep(
+        table, f"{note} The model cannot do this task, so effects are not given as shares."
+    )
 
 
 def ablation_sweep(
@@ -86,29 +89,44 @@ def ablation_sweep(
     """Replace each place by the mean token, beside a random edit of the same size.
 
     The mean is over the example's visual tokens for a region, and else over its tokens but the
-    first, which is far larger than the rest in most models. `answers` are the right one, then another.
+    first, which is far larger than the rest in most models. The right answer comes first.
     """
     run = _Run(model, [example], answers, over, layers)
     prompt, stream = run.prompts[0], run.streams[0]
 
     def mean(n: int, place: Any) -> Tensor:
         of_image = isinstance(place, int) and not run.by_token
-        rows = stream[n, np.concatenate(prompt.visual)] if of_image else stream[n, min(1, len(prompt.ids) - 1) :]
+        rows = (
+            stream[n, np.concatenate(prompt.visual)]
+            if of_image
+            else stream[n, min(1, len(prompt.ids) - 1) :]
+        )
         return rows.float().mean(0)
 
-    table = run.sweep(mean, progress).assign(random_effect=run.sweep(mean, progress, seed)["effect"])
+    table = run.sweep(mean, progress).assign(
+        random_effect=run.sweep(mean, progress, seed)["effect"]
+    )
     note = f"{answers[0]!r} minus {answers[1]!r} is {run.unedited[0]:+.2f} on {example.id}."
-    return Sweep(table, note + " The model cannot do this task to begin with." * (run.unedited[0] <= 0))
+    return Sweep(
+        table, note + " The model cannot do this task to begin with." * (run.unedited[0] <= 0)
+    )
 
 
 class _Run:
     """The unedited passes. The first example is the one that is edited."""
 
     def __init__(
-        self, model: Model, examples: Sequence[Example], answers: Sequence[str], over: Over, layers: Any
+        self,
+        model: Model,
+        examples: Sequence[Example],
+        answers: Sequence[str],
+        over: Over,
+        layers: Any,
     ) -> None:
         self.encoder, first = Encoder(model), examples[0]
-        self.over = over or ("regions" if first.regions is not None else "spans" if first.spans else "tokens")
+        self.over = over or (
+            "regions" if first.regions is not None else "spans" if first.spans else "tokens"
+        )
         self.by_token, self.prompts = self.over == "tokens", []
         self.layers = [int(layer) for layer in choose_layers(layers, [*range(model.n_layers + 1)])]
         for example in examples:
@@ -129,15 +147,23 @@ class _Run:
                 return {at: np.array([at]) for at in range(len(prompt.ids))}
             names: Any = [self.over] if isinstance(self.over, str) else self.over
             if self.over in ("regions", "spans"):
-                names = range(len(prompt.regions[1])) if self.over == "regions" else prompt.example.spans
+                names = (
+                    range(len(prompt.regions[1]))
+                    if self.over == "regions"
+                    else prompt.example.spans
+                )
             if not names:
                 raise InputError("It has no spans. Give it some, or sweep over 'tokens'.")
             return {
-                name: selection.chosen(self.encoder, prompt, name, None if isinstance(name, str) else name)
+                name: selection.chosen(
+                    self.encoder, prompt, name, None if isinstance(name, str) else name
+                )
                 for name in names
             }
 
-    def sweep(self, values: Callable[[int, Any], Tensor], progress: bool, seed: int | None = None) -> pd.DataFrame:
+    def sweep(
+        self, values: Callable[[int, Any], Tensor], progress: bool, seed: int | None = None
+    ) -> pd.DataFrame:
         prompt, lines = self.prompts[0], []
         last = np.array([len(prompt.ids) - 1])
         for n, layer in enumerate(tqdm(self.layers, "Sweeping", disable=not progress, delay=1)):
@@ -155,5 +181,9 @@ class _Run:
             lines += [(layer, place, found.get(place, self.unedited[0])) for place in self.own]
         table = pd.DataFrame(lines, columns=["layer", "place", "logit_difference"])
         if self.by_token:
-            table.insert(2, "token", [self.encoder.model.tokenizer.decode([id]) for id in prompt.ids] * len(self.layers))
+            table.insert(
+                2,
+                "token",
+                [self.encoder.model.tokenizer.decode([id]) for id in prompt.ids] * len(self.layers),
+            )
         return table.assign(effect=table["logit_difference"] - self.unedited[0])

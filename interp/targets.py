@@ -59,7 +59,9 @@ class Labelled:
 
     @property
     def width(self) -> int:
-        return int(self.cache.info["width"] * (self.cache.n_rows[0] if self.pool == "concat" else 1))
+        return int(
+            self.cache.info["width"] * (self.cache.n_rows[0] if self.pool == "concat" else 1)
+        )
 
     @cached_property
     def _chunks(self) -> list[Cache]:
@@ -97,7 +99,9 @@ def find_classes(rows: Labelled, task: str) -> list[Any] | None:
     if task == "regression" or (task == "auto" and numeric and continuous):
         return None
     if len(found) > MAX_CLASSES:
-        raise InputError(f"{rows.target!r} has {len(found):,} classes, over the limit of {MAX_CLASSES:,}.")
+        raise InputError(
+            f"{rows.target!r} has {len(found):,} classes, over the limit of {MAX_CLASSES:,}."
+        )
     classes = sorted(found, key=lambda value: (isinstance(value, str), value))
     check_classes(rows.target, classes)
     return classes
@@ -116,7 +120,10 @@ def encode(values: Sequence[Any], classes: list[Any] | None) -> Tensor:
         if odd := [value for value in values if not isinstance(value, int | float)]:
             raise InputError(f"A regression needs numbers, but one label is {odd[0]!r}.")
         return torch.tensor(values, dtype=torch.float32)[:, None]
-    index, y = {name: n for n, name in enumerate(classes)}, np.zeros((len(values), len(classes)), np.float32)
+    index, y = (
+        {name: n for n, name in enumerate(classes)},
+        np.zeros((len(values), len(classes)), np.float32),
+    )
     for row, value in enumerate(values):
         y[row, [index[item] for item in _items(value) if item in index]] = 1
     return torch.from_numpy(y / y.sum(1, keepdims=True).clip(min=1))

@@ -17,9 +17,9 @@ __all__ = [
     "Readouts",
     "binomial_upper_bound",
     "certify",
+    "fit_heads",
     "fit_logistic",
     "fit_ridge",
-    "fit_heads",
     "n_groups_needed",
     "risk_p_value",
 ]

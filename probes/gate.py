@@ -11,7 +11,23 @@ from torch import Tensor
 from probes.bounds import n_groups_needed, risk_p_value
 from probes.errors import ProbeError
 
-THRESHOLDS = (0.9999, 0.999, 0.995, 0.99, 0.98, 0.97, 0.95, 0.925, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.0)
+THRESHOLDS = (
+    0.9999,
+    0.999,
+    0.995,
+    0.99,
+    0.98,
+    0.97,
+    0.95,
+    0.925,
+    0.9,
+    0.85,
+    0.8,
+    0.7,
+    0.6,
+    0.5,
+    0.0,
+)
 
 
 @dataclass(frozen=True)
@@ -101,8 +117,11 @@ class Certificate:
         return (
             f"No gate is certified at {self.risk:.1%} added error, so every input runs at full "
             f"depth. The safest one added {self.added_error:.2%} on {self.n_groups} calibration "
-            + (f"groups; at that rate {needed:,} would be needed." if needed else
-               "groups, and no number of groups would be enough at that rate.")
+            + (
+                f"groups; at that rate {needed:,} would be needed."
+                if needed
+                else "groups, and no number of groups would be enough at that rate."
+            )
         )
 
 
@@ -117,13 +136,17 @@ def certify(
     if not (0 < risk < 1 and 0 < confidence < 1) or len(tune.depths) < 2:
         raise ProbeError("A gate needs two or more heads, and risk and confidence between 0 and 1.")
     if shared := set(tune.groups) & set(calibration.groups):
-        raise ProbeError(f"The group {min(shared)!r} is in both tuning and calibration. Split by group.")
+        raise ProbeError(
+            f"The group {min(shared)!r} is in both tuning and calibration. Split by group."
+        )
     n_groups = len(set(calibration.groups))
 
     def test(rows: Readouts, gate: Gate) -> Certificate:
         loss = float(rows.added_errors(gate).mean())
         p_value = risk_p_value(loss, n_groups, risk)
-        return Certificate(p_value <= 1 - confidence, risk, confidence, n_groups, loss, p_value, None)
+        return Certificate(
+            p_value <= 1 - confidence, risk, confidence, n_groups, loss, p_value, None
+        )
 
     def walk(rows: Readouts, family: list[Gate]) -> Gate:
         passed = Gate()

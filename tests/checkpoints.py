@@ -181,7 +181,12 @@ def _llava(family):
     tokenizer.chat_template = template("<image>")
     config = tf.LlavaConfig(
         text_config={"model_type": "llama", **text_settings(tokenizer)},
-        vision_config={"model_type": "clip_vision_model", **VIT, "image_size": 112, "patch_size": 14},
+        vision_config={
+            "model_type": "clip_vision_model",
+            **VIT,
+            "image_size": 112,
+            "patch_size": 14,
+        },
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
     )
     pixels = {

@@ -73,7 +73,9 @@ def assert_matches_plain(model, examples, *caches):
             at = rows["position"].tolist()
             assert rows["token_id"].tolist() == ids[at].tolist()
             if cache.settings["tokens"] in ("all", "last"):
-                assert at == list(range(len(ids)))[-1 if cache.settings["tokens"] == "last" else 0 :]
+                assert (
+                    at == list(range(len(ids)))[-1 if cache.settings["tokens"] == "last" else 0 :]
+                )
             for layer in cache.layers:
                 assert error(cache.read(example.id, layer), expected[layer][at]) < 1e-4, layer
 

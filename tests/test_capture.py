@@ -150,7 +150,9 @@ def test_a_model_that_is_handed_in_is_left_as_it_was(checkpoint):
     with model.nnsight.trace(**plain_inputs(model, text_examples()[0])):
         own = model.nnsight.model.layers[1].output.save()
     assert error(cache.read("0", 2), own[0, -1:].detach()) < 1e-4
-    assert_matches_plain(model, text_examples(), interp.capture(interp.load_model(module), text_examples()))
+    assert_matches_plain(
+        model, text_examples(), interp.capture(interp.load_model(module), text_examples())
+    )
 
 
 def test_device_map_is_passed_on(checkpoint, tiny, tmp_path):
@@ -179,7 +181,9 @@ def test_a_pass_that_runs_out_of_memory_is_split_and_retried(tiny, monkeypatch):
         return trace(self, target, inputs, visit)
 
     monkeypatch.setattr(Engine, "trace", small_gpu)
-    assert_matches_plain(model, text_examples(), interp.capture(model, text_examples(), tokens="all"))
+    assert_matches_plain(
+        model, text_examples(), interp.capture(model, text_examples(), tokens="all")
+    )
     assert sizes[0] > 260
     with pytest.raises(interp.InputError, match="out of memory on a single example"):
         interp.capture(model, ["long " * 100])
@@ -226,5 +230,7 @@ def test_rows_keep_no_batch_alive(tiny):
 )
 def test_bad_input_is_named_and_leaves_no_folder(tiny, tmp_path, example, options, message):
     with pytest.raises(interp.InputError, match=message):
-        interp.capture(tiny("qwen2"), [interp.Example("a", **example)], out=tmp_path / "r", **options)
+        interp.capture(
+            tiny("qwen2"), [interp.Example("a", **example)], out=tmp_path / "r", **options
+        )
     assert not (tmp_path / "r").exists()

@@ -23,7 +23,18 @@ def test_three_shards_in_any_order_make_one_cache(tiny, checkpoint, tmp_path, ca
     for part in (2, 0, 1):
         with pytest.raises(interp.CacheError):
             interp.open_cache(tmp_path)
-        command.main(["--model", checkpoint("qwen3_5"), "--n-mazes", "4", "--shard", f"{part}/3", "--out", tmp_path])
+        command.main(
+            [
+                "--model",
+                checkpoint("qwen3_5"),
+                "--n-mazes",
+                "4",
+                "--shard",
+                f"{part}/3",
+                "--out",
+                tmp_path,
+            ]
+        )
     assert capsys.readouterr().out.count("is done") == 2
     whole = interp.capture(tiny("qwen3_5"), interp.mazes.examples(interp.mazes.graded(4)))
     assert_same(interp.open_cache(tmp_path), whole)
@@ -31,7 +42,9 @@ def test_three_shards_in_any_order_make_one_cache(tiny, checkpoint, tmp_path, ca
 
 def test_two_ray_workers_survive_a_kill_and_stay_on_loopback(checkpoint, tmp_path):
     model = interp.load_model(checkpoint("qwen3_5"), device="cpu")
-    examples = image_examples() + [interp.Example(f"t{n}", f"{INSTRUCTIONS}{n * 7919} " * 3) for n in range(300)]
+    examples = image_examples() + [
+        interp.Example(f"t{n}", f"{INSTRUCTIONS}{n * 7919} " * 3) for n in range(300)
+    ]
     ended, killed, peers, programs = threading.Event(), [], set(), set()
 
     def watch():

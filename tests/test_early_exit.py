@@ -36,7 +36,12 @@ def test_the_study_runs_replays_and_is_never_overwritten_silently(checkpoint, tm
     argv = ["--model", checkpoint("qwen2"), "--out", tmp_path]
     early_exit.main(argv)
     result = replay(tmp_path)
-    assert list(result["policies"]) == ["full", "early", "bfs"] and result["layers"] == [1, 2, 3, "final"]
+    assert list(result["policies"]) == ["full", "early", "bfs"] and result["layers"] == [
+        1,
+        2,
+        3,
+        "final",
+    ]
     bfs = result["policies"]["bfs"]
     assert bfs == {**bfs, "states": 128, "optimal": 128, "legal": 128, "episodes": 10, "goals": 10}
     assert result["live_equals_cached"] == {"full": 128, "early": 128}
@@ -52,7 +57,10 @@ def test_a_rejected_candidate_is_reported_but_not_deployed(tiny, tmp_path, monke
 
     monkeypatch.setattr(exit_study, "choose_gate", lambda *_: Gate(0.0))
     result = run_study(tiny("qwen2"), out=tmp_path).result
-    assert result["deployed"] == "full" and result["early"]["states"] == {"exits": {"1": 128}, "skipped": 0.75}
+    assert result["deployed"] == "full" and result["early"]["states"] == {
+        "exits": {"1": 128},
+        "skipped": 0.75,
+    }
     assert interp.EarlyExit.load(tmp_path / "gate").gate == Gate()
 
 
@@ -64,7 +72,7 @@ def test_the_protocol_is_written_before_the_model_runs(tiny, tmp_path, monkeypat
 
 
 def test_the_navigator_runs_beside_its_baselines(tiny, tmp_path):
-    n_states = {"train": 6, "tune": 4, "calibration": 2, "test": 1}
+    n_states = {"train": 3, "tune": 2, "calibration": 2, "test": 1}
     navigator.run_navigator(tiny("qwen2"), out=tmp_path, n_states=n_states)
     result = replay(tmp_path)
     assert len(result["baselines"]) == 4 and result["policies"]["bfs"]["goals"] == 100
@@ -74,7 +82,9 @@ def test_the_navigator_runs_beside_its_baselines(tiny, tmp_path):
 def test_the_navigators_split_is_by_layout_and_holds_the_given_episodes():
     given = actions.states_of(actions.study_layouts(), "episodes")
     layouts = navigator.navigator_layouts(given)
-    walls = {name: {s.walls for s in actions.states_of(layouts, name)} for name in navigator.N_LAYOUTS}
+    walls = {
+        name: {s.walls for s in actions.states_of(layouts, name)} for name in navigator.N_LAYOUTS
+    }
     assert [*map(len, walls.values())] == [188, 50, 150, 100]
     assert not any(a & b for a, b in combinations(walls.values(), 2))
     episodes = actions.states_of(layouts, "episodes")
@@ -85,14 +95,22 @@ def test_each_read_cell_is_one_token_of_the_real_tokenizer(smollm):
     state = interp.mazes.Maze.from_text("S#..\n..#.\n.#E.\n....")
     encoder = Encoder(smollm)
     prompt = encoder.encode(navigator.cell_example(state))
-    found = [p if p is None else encoder.decode(prompt.ids[p]) for p in encoder.span(prompt, "cells")]
-    assert found == [" A", None, " #", " .", None, " G"]
+    found = [
+        p if p is None else encoder.decode(prompt.ids[p]) for p in encoder.span(prompt, "cells")
+    ]
+    assert found[:6] == [None] * 6
+    assert found[6:] == [" A", " #", " .", None, " .", " .", " .", " #", " #", " G", " .", " ."]
 
 
 def test_layout_files_are_read_and_checked(tmp_path):
     layouts, path = actions.study_layouts(3), tmp_path / "layouts.json"
     fields = [
-        {"split": own.split, "walls": sorted(s.walls), "goal": s.goal, "starts": [t.start for t in own.states]}
+        {
+            "split": own.split,
+            "walls": sorted(s.walls),
+            "goal": s.goal,
+            "starts": [t.start for t in own.states],
+        }
         for own in layouts
         for s in own.states[:1]
     ]

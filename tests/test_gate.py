@@ -14,7 +14,9 @@ from probes.gate import candidate_gates
 from tests.reference import INSTRUCTIONS, noise, plain_blocks
 
 
-@pytest.mark.parametrize(("count", "total", "bound"), [(12, 42, 0.4214), (6, 128, 0.0904), (5, 42, 0.2342)])
+@pytest.mark.parametrize(
+    ("count", "total", "bound"), [(12, 42, 0.4214), (6, 128, 0.0904), (5, 42, 0.2342)]
+)
 def test_bounds_give_the_studys_figures(count, total, bound):
     assert round(probes.binomial_upper_bound(count, total, confidence=0.95), 4) == bound
 
@@ -25,7 +27,9 @@ def test_p_values_agree_with_mapie():
     losses = np.array([0, 0.003, 0.0133, 0.02, 0.049, 0.05, 0.3])
     for n_groups in (16, 150, 2000):
         theirs = compute_hoeffding_bentkus_p_value(losses, n_groups, 0.05).ravel()
-        assert [probes.risk_p_value(loss, n_groups, 0.05) for loss in losses] == pytest.approx(theirs)
+        assert [probes.risk_p_value(loss, n_groups, 0.05) for loss in losses] == pytest.approx(
+            theirs
+        )
 
 
 HARD = 0.16
@@ -57,7 +61,6 @@ def test_the_certificate_holds_with_correlated_groups_where_a_bound_on_states_do
                 break
             theirs[-1] = gate
     rates = [np.mean([breaks_promise(gate, risk) for gate in gates]) for gates in (ours, theirs)]
-    print(rates)
     assert rates[0] <= 0.05 < rates[1]
     assert all(gate.threshold is not None and gate.threshold <= 0.95 for gate in ours)
 
@@ -77,7 +80,16 @@ def task(n, with_images):
         side = int(rng.integers(2))
         word = "".join(rng.choice(list(["abcm", "mxyz"][side]), rng.integers(3, 8)))
         image = noise(256, 256, index % 2) if with_images else None
-        examples.append(interp.Example(index, INSTRUCTIONS + word, image=image, labels={"side": side}, group=index, chat=False))
+        examples.append(
+            interp.Example(
+                index,
+                INSTRUCTIONS + word,
+                image=image,
+                labels={"side": side},
+                group=index,
+                chat=False,
+            )
+        )
     return examples
 
 
@@ -96,7 +108,9 @@ def test_live_answers_equal_the_cached_readout_alone_or_in_a_batch(tiny, family)
         assert batch["layer"].tolist() == [heads[head].layer for head in exits]
         expected = cached.probabilities[exits, range(60)].amax(1)
         assert batch["confidence"].tolist() == pytest.approx(expected.tolist(), abs=1e-3)
-        assert [one["confidence"] for one in singly] == pytest.approx(expected[:4].tolist(), abs=1e-3)
+        assert [one["confidence"] for one in singly] == pytest.approx(
+            expected[:4].tolist(), abs=1e-3
+        )
         assert len(set(exits.tolist())) > 1 or gate.threshold != threshold
 
 

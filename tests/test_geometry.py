@@ -39,12 +39,17 @@ def seen_by(model, pixels, *, patches=False):
 
 
 def assert_boxes_hold_their_pixels(model, size, *, patches=False):
-    example, resizer = interp.Example("a", "Hi", image=coded(*size)), model.processor.image_processor
+    example, resizer = (
+        interp.Example("a", "Hi", image=coded(*size)),
+        model.processor.image_processor,
+    )
     encoder = Encoder(model)
     prompt = encoder.encode(example)
     boxes = patch_rows(encoder, prompt).box if patches else prompt.layouts[0].boxes
     seen = seen_by(model, plain_inputs(model, example)["pixel_values"].cpu(), patches=patches)
-    seen = (seen * torch.tensor(resizer.image_std)[:, None] + torch.tensor(resizer.image_mean)[:, None])[:, :2]
+    seen = (
+        seen * torch.tensor(resizer.image_std)[:, None] + torch.tensor(resizer.image_mean)[:, None]
+    )[:, :2]
     seen = seen[: len(boxes) if patches else None] * torch.tensor(size)[:, None]
     step = max(size) / 255
     assert (seen.mean(2) - (boxes[:, :2] + boxes[:, 2:]) / 2).abs().max() < 0.6 * step
@@ -60,10 +65,15 @@ def test_each_token_sees_the_pixels_of_its_box(tiny, family, size):
         assert_boxes_hold_their_pixels(tiny(family), size, patches=True)
 
 
-@pytest.mark.parametrize(("size", "edge", "n_views"), [((552, 552), 1024, 5), ((800, 450), 2048, 13), ((300, 500), 512, 1)])
+@pytest.mark.parametrize(
+    ("size", "edge", "n_views"),
+    [((552, 552), 1024, 5), ((800, 450), 2048, 13), ((300, 500), 512, 1)],
+)
 def test_real_smolvlm_tiles(smolvlm, size, edge, n_views):
     options = {"size": {"longest_edge": edge}}
-    model = interp.load_model(smolvlm.loaded(), processor=smolvlm.processor, processor_options=options)
+    model = interp.load_model(
+        smolvlm.loaded(), processor=smolvlm.processor, processor_options=options
+    )
     assert len(assert_boxes_hold_their_pixels(model, size)) == 64 * n_views
 
 
@@ -81,11 +91,16 @@ def test_area_weights_equal_pixel_counting(n_rows, n_columns, seed):
     x, y = (np.sort(rng.choice(side + 1, 2, replace=False)) for side in (11, 9))
     box, blob = np.zeros((9, 11), bool), rng.random((9, 11)) < 0.5
     box[y[0] : y[1], x[0] : x[1]] = True
-    owner = np.add.outer(np.arange(9 * scale) * n_rows // (9 * scale) * n_columns, np.arange(11 * scale) * n_columns // (11 * scale))
+    owner = np.add.outer(
+        np.arange(9 * scale) * n_rows // (9 * scale) * n_columns,
+        np.arange(11 * scale) * n_columns // (11 * scale),
+    )
     tokens = grid_boxes(n_rows, n_columns, box=(0, 0, 11, 9))
     for mask, regions in ((box, [[x[0], y[0], x[1], y[1]]]), (blob, [blob])):
         counts = np.bincount(owner[mask.repeat(scale, 0).repeat(scale, 1)], minlength=scale)
-        assert area_weights(regions, tokens)[0].tolist() == pytest.approx(counts / counts.sum(), abs=1e-5)
+        assert area_weights(regions, tokens)[0].tolist() == pytest.approx(
+            counts / counts.sum(), abs=1e-5
+        )
 
 
 @pytest.mark.parametrize("suffix", ["png", "tiff", "webp"])
@@ -95,7 +110,9 @@ def test_the_model_and_the_regions_see_the_same_rotated_picture(tiny, tmp_path, 
     upright.rotate(90, expand=True).save(path, exif=exif, lossless=True)
     assert image_size(path) == (256, 384)
     regions = [(0, 300, 100, 384)]
-    examples = [interp.Example(n, image=image, regions=regions) for n, image in enumerate((upright, path))]
+    examples = [
+        interp.Example(n, image=image, regions=regions) for n, image in enumerate((upright, path))
+    ]
     cache = interp.capture(tiny("qwen3_5"), examples)
     assert torch.equal(cache.regions("0", 2), cache.regions("1", 2))
 
@@ -126,12 +143,25 @@ def test_regions_that_cannot_be_placed_are_refused(tiny, family, regions, messag
 
 def test_regions_on_several_images_and_pooling_before_storage(tiny):
     content = [{"type": "image", "image": noise(256, 256, n)} for n in range(2)]
-    example = interp.Example("a", messages=[{"role": "user", "content": content}], regions=[(0, 0, 128, 128)] * 2, region_images=[1, 0])
+    example = interp.Example(
+        "a",
+        messages=[{"role": "user", "content": content}],
+        regions=[(0, 0, 128, 128)] * 2,
+        region_images=[1, 0],
+    )
     model = tiny("idefics3")
-    caches = [interp.capture(model, [example], **o) for o in ({}, {"tokens": "all"}, {"pool": "regions"})]
+    caches = [
+        interp.capture(model, [example], **o) for o in ({}, {"tokens": "all"}, {"pool": "regions"})
+    ]
     x, rows = caches[0].read_layer(2)
-    corner = [x[rows.query(f"image == {n} and x1 < 128.1 and y1 < 128.1").index.tolist()].mean(0) for n in (1, 0)]
+    corner = [
+        x[rows.query(f"image == {n} and x1 < 128.1 and y1 < 128.1").index.tolist()].mean(0)
+        for n in (1, 0)
+    ]
     assert len(x) == 2 * 9 * 16
     for cache in caches:
         assert error(cache.regions("a", 2), torch.stack(corner)) < 1e-4
-    assert error(interp.capture(model, [example], pool="mean").read("a", 2), x.mean(0, keepdim=True)) < 1e-5
+    assert (
+        error(interp.capture(model, [example], pool="mean").read("a", 2), x.mean(0, keepdim=True))
+        < 1e-5
+    )

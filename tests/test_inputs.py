@@ -11,7 +11,9 @@ import interp
 from interp.geometry import as_regions
 from tests.reference import noise
 
-CLEAN = 'id,prompt,score,ok,code\n007,"Hello, wörld",1.5,true,NA\n8,"Say ""hi""\ntwice",2,false,01\n'
+CLEAN = (
+    'id,prompt,score,ok,code\n007,"Hello, wörld",1.5,true,NA\n8,"Say ""hi""\ntwice",2,false,01\n'
+)
 EXPECTED = [
     ("007", "Hello, wörld", {"score": 1.5, "ok": True, "code": "NA"}),
     ("8", 'Say "hi"\ntwice', {"score": 2.0, "ok": False, "code": "01"}),
@@ -47,10 +49,22 @@ def test_every_kind_of_source_gives_the_same_examples(tmp_path):
     rows = [{"id": id, "prompt": prompt, **labels} for id, prompt, labels in EXPECTED]
     assert summary(read(tmp_path, "a.jsonl", "\n\n".join(map(json.dumps, rows)))) == EXPECTED
     assert summary(read(tmp_path, "a.json", json.dumps(rows, indent=2))) == EXPECTED
-    assert summary(interp.read_examples(pd.DataFrame(rows))) == summary(interp.read_examples(iter(rows))) == EXPECTED
-    renamed = read(tmp_path, "b.csv", CLEAN.replace("prompt", "The Question"), columns={"prompt": "the question"})
+    assert (
+        summary(interp.read_examples(pd.DataFrame(rows)))
+        == summary(interp.read_examples(iter(rows)))
+        == EXPECTED
+    )
+    renamed = read(
+        tmp_path,
+        "b.csv",
+        CLEAN.replace("prompt", "The Question"),
+        columns={"prompt": "the question"},
+    )
     assert summary(renamed) == EXPECTED
-    assert [e.prompt for e in read(tmp_path, "a.txt", "# one\r\n\r\ntwo, three\n")] == ["# one", "two, three"]
+    assert [e.prompt for e in read(tmp_path, "a.txt", "# one\r\n\r\ntwo, three\n")] == [
+        "# one",
+        "two, three",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -82,9 +96,16 @@ def test_folders_grids_masks_and_typed_mazes(tmp_path):
     noise(64, 32).save(tmp_path / "cats/a.PNG")
     (tmp_path / "cats/._a.PNG").write_text("a resource fork")
     (example,) = interp.read_examples(tmp_path, prompt="What?", grid=(2, 4))
-    assert (example.id, example.labels, example.regions[-1].tolist()) == ("cats/a.PNG", {"folder": "cats"}, [48, 16, 64, 32])
+    assert (example.id, example.labels, example.regions[-1].tolist()) == (
+        "cats/a.PNG",
+        {"folder": "cats"},
+        [48, 16, 64, 32],
+    )
     Image.fromarray(np.eye(32, 64, dtype=np.uint8)).save(tmp_path / "mask.png")
-    rows = [{"image": "cats\\a.PNG", "masks": ["mask.png"]}, {"image": "cats/a.PNG", "regions": "1x2", "region_labels": {"k": [1, 2]}}]
+    rows = [
+        {"image": "cats\\a.PNG", "masks": ["mask.png"]},
+        {"image": "cats/a.PNG", "regions": "1x2", "region_labels": {"k": [1, 2]}},
+    ]
     masked, gridded = read(tmp_path, "a.json", json.dumps(rows))
     assert as_regions(masked.regions).sum() == 32 and len(gridded.regions) == 2
     typed = read(tmp_path, "m.txt", "First maze\n# # # #\n# s e #\n\n\n#S.#\n##E#\n")
@@ -95,14 +116,24 @@ def test_coco_boxes_polygons_and_run_lengths(tmp_path):
     noise(64, 32).save(tmp_path / "a.png")
     shapes = [[[8, 4, 24, 4, 24, 12, 8, 12]], {"size": [32, 64], "counts": [32, 64, 32 * 61]}]
     content = {
-        "images": [{"id": 5, "file_name": "a.png", "width": 64, "height": 32}, {"id": 6, "file_name": "a.png"}],
-        "annotations": [{"image_id": 5, "category_id": 1, "bbox": [8, 4, 16, 8], "segmentation": s} for s in shapes],
+        "images": [
+            {"id": 5, "file_name": "a.png", "width": 64, "height": 32},
+            {"id": 6, "file_name": "a.png"},
+        ],
+        "annotations": [
+            {"image_id": 5, "category_id": 1, "bbox": [8, 4, 16, 8], "segmentation": s}
+            for s in shapes
+        ],
         "categories": [{"id": 1, "name": "cat"}],
     }
     boxed, bare = read(tmp_path, "coco.json", json.dumps(content))
-    assert boxed.regions[0].tolist() == [8, 4, 24, 12] and boxed.region_labels == {"category": ["cat", "cat"]}
+    assert boxed.regions[0].tolist() == [8, 4, 24, 12] and boxed.region_labels == {
+        "category": ["cat", "cat"]
+    }
     polygon, runs = as_regions(interp.read_examples(tmp_path / "coco.json", masks=True)[0].regions)
-    assert polygon.sum() == polygon[4:12, 8:24].sum() == 128 and runs.sum() == runs[:, 1:3].sum() == 64
+    assert (
+        polygon.sum() == polygon[4:12, 8:24].sum() == 128 and runs.sum() == runs[:, 1:3].sum() == 64
+    )
     assert bare.regions is None
     content["images"][0]["width"] = 128
     with pytest.raises(interp.InputError, match="image 5: It was annotated at 128x32"):
@@ -128,7 +159,9 @@ def test_spans_and_responses_select_their_own_text(tiny, family):
         assert words_of(model, cache) == text and cache.table()["position"].min() > 8
     parts = interp.capture(model, [example], tokens="both", pool="parts").read("a", 2)
     rows = cache.read("a", 2)
-    assert np.allclose(parts, np.stack([rows[5:].mean(0), 0 * rows[0], rows[:5].mean(0)]), atol=1e-5)
+    assert np.allclose(
+        parts, np.stack([rows[5:].mean(0), 0 * rows[0], rows[:5].mean(0)]), atol=1e-5
+    )
     with pytest.raises(interp.InputError, match="occurs 8 times"):
         interp.capture(model, [example], tokens="twice")
 

@@ -19,7 +19,9 @@ def test_each_node_is_one_prefix_and_runs_once_after_its_ancestors(sequences, bu
         for depth, node in enumerate(before := branch.path.tolist()):
             prefix = tuple(sequences[branch.index][: depth + 1])
             assert prefixes.setdefault(node, prefix) == prefix
-    assert np.concatenate([branch.new for branch in branches]).tolist() == list(range(len(prefixes)))
+    assert np.concatenate([branch.new for branch in branches]).tolist() == list(
+        range(len(prefixes))
+    )
     assert fork_cost or len(prefixes) == len(set(prefixes.values()))
     for own in passes:
         sizes = [len(branch.new) for branch in own if len(branch.new)]

@@ -24,7 +24,9 @@ def features(n_rows, width, n_layers=2):
     return x, x[0, :, 1:5] - 5 + 2 * torch.randn(n_rows, 4, generator=rng)
 
 
-@pytest.mark.parametrize(("n_classes", "soft", "width"), [(2, 0, 40), (4, 0, 40), (4, 1, 40), (4, 0, 1100)])
+@pytest.mark.parametrize(
+    ("n_classes", "soft", "width"), [(2, 0, 40), (4, 0, 40), (4, 1, 40), (4, 0, 1100)]
+)
 def test_logistic_heads_reach_scikit_learns_loss(n_classes, soft, width):
     x, scores = features(300, width)
     scores = scores[:, :n_classes]
@@ -36,8 +38,12 @@ def test_logistic_heads_reach_scikit_learns_loss(n_classes, soft, width):
     for layer, index in [(0, 0), (0, 1), (1, 0)]:
         scaler, penalty = StandardScaler().fit(x[layer].double()), float(penalties[index])
         z = scaler.transform(x[layer].double())[rows]
-        theirs = LogisticRegression(C=1 / (300 * penalty), tol=1e-9, max_iter=5000).fit(z, labels, shares)
-        ours = probes.LinearHead(weight[layer, index], bias[layer, index], [*range(n_classes)]).to_sklearn()
+        theirs = LogisticRegression(C=1 / (300 * penalty), tol=1e-9, max_iter=5000).fit(
+            z, labels, shares
+        )
+        ours = probes.LinearHead(
+            weight[layer, index], bias[layer, index], [*range(n_classes)]
+        ).to_sklearn()
         losses = [
             log_loss(labels, p, sample_weight=shares) + penalty / 2 * (w**2).sum()
             for p, w in [
@@ -73,7 +79,11 @@ def words(n=90, **labels):
         interp.Example(
             str(index),
             "".join(rng.choice(list("abc" if index % 2 else "xyz"), 6)),
-            labels={"side": "early" if index % 2 else "late", "size": index % 2 + rng.random() / 9, **labels},
+            labels={
+                "side": "early" if index % 2 else "late",
+                "size": index % 2 + rng.random() / 9,
+                **labels,
+            },
             group=str(index // 3),
         )
         for index in range(n)
@@ -94,7 +104,9 @@ def test_a_probe_finds_what_is_there_and_its_baselines_do_not(cache):
 
 def test_nothing_is_fitted_or_chosen_on_test_rows(cache, tiny):
     train, tune, test = cache.split(0.6, 0.2, 0.2)
-    flipped = [replace(e, id=f"x{e.id}", prompt=e.prompt.upper(), group=f"x{e.group}") for e in words(30)]
+    flipped = [
+        replace(e, id=f"x{e.id}", prompt=e.prompt.upper(), group=f"x{e.group}") for e in words(30)
+    ]
     other = interp.capture(tiny("qwen2"), flipped, tokens=[-25, -24, -23])
     a, b = (interp.fit_probes(cache, "side", split=(train, tune, last)) for last in (test, other))
     assert a.best.layer == b.best.layer and not a.curve["score"].equals(b.curve["score"])
@@ -114,16 +126,23 @@ def test_streaming_gives_the_heads_that_memory_does(cache, monkeypatch):
 
 
 def test_scores_match_scikit_learn_by_row_and_by_example(cache):
-    head, (x, rows) = interp.fit_probes(cache, "side", layers=[4], penalties=[30]).best, cache.read_layer(4)
+    head, (x, rows) = (
+        interp.fit_probes(cache, "side", layers=[4], penalties=[30]).best,
+        cache.read_layer(4),
+    )
     estimator, scores = head.to_sklearn(), head.score(cache)
     p = estimator.predict_proba(x.numpy())[:, 1]
     assert scores.loc["row", "accuracy"] == pytest.approx(estimator.score(x.numpy(), rows["side"]))
     assert scores.loc["row", "auroc"] == pytest.approx(roc_auc_score(rows["side"], p))
     by_example = roc_auc_score(rows["side"][::3], p.reshape(-1, 3).mean(1))
     assert scores.loc["example", "auroc"] == pytest.approx(by_example)
-    torch.testing.assert_close(head.direction(), torch.tensor(estimator.coef_[0] * head.temperature).float())
+    torch.testing.assert_close(
+        head.direction(), torch.tensor(estimator.coef_[0] * head.temperature).float()
+    )
     ridge = interp.fit_probes(cache, "size", layers=[4]).best
-    assert ridge.score(cache).loc["row", "r2"] == pytest.approx(r2_score(rows["size"], ridge.predict(x)), abs=1e-5)
+    assert ridge.score(cache).loc["row", "r2"] == pytest.approx(
+        r2_score(rows["size"], ridge.predict(x)), abs=1e-5
+    )
 
 
 def test_a_saved_head_refuses_another_model_or_layer(cache, tiny, tmp_path):
@@ -139,7 +158,9 @@ def test_a_saved_head_refuses_another_model_or_layer(cache, tiny, tmp_path):
 
 @pytest.mark.parametrize("target", ["type", "row", "column", "on_path", "distance"])
 def test_the_built_in_maze_targets_have_their_baselines(maze_cache, target):
-    (line,) = interp.fit_probes(maze_cache, target, layers=[0], penalties=[0.01]).curve.to_dict("records")
+    (line,) = interp.fit_probes(maze_cache, target, layers=[0], penalties=[0.01]).curve.to_dict(
+        "records"
+    )
     assert line["selectivity"] == line["score"] - line["control"]
     assert line["metric"] == ("R²" if target == "distance" else "accuracy")
     if target == "type":

@@ -52,7 +52,9 @@ def test_moves_are_read_in_any_dress(reply):
 @pytest.mark.parametrize("separator", ["; ", ",\n- ", ", "])
 def test_runs_are_read_with_any_arrow(arrow, separator):
     text = RUNS.replace("->", arrow).replace("; ", separator).replace(",5", ", 5").lower()
-    assert mazes.score(L1, f"**FINAL ANSWER**:\n{text}\nThis goes from (1,1) on.", answer="runs").solved
+    assert mazes.score(
+        L1, f"**FINAL ANSWER**:\n{text}\nThis goes from (1,1) on.", answer="runs"
+    ).solved
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,11 @@ def test_a_path_is_found_in_prose(reply):
         ("FINAL ANSWER: " + RUNS.replace("L (", "R ("), {"answer": "runs"}, "disconnected runs"),
         ("FINAL ANSWER: R (5,1) -> (5,7)", {"answer": "runs"}, "disconnected runs"),
         ("FINAL ANSWER: R (1,1) -> (1,999999)", {"answer": "runs"}, "wall"),
-        ('[{"point_2d": [166, 166]}, {"point_2d": [456, 166]}, {"point_2d": [45', {"answer": "polyline", "finished": False}, "cut off"),
+        (
+            '[{"point_2d": [166, 166]}, {"point_2d": [456, 166]}, {"point_2d": [45',
+            {"answer": "polyline", "finished": False},
+            "cut off",
+        ),
     ],
 )
 def test_each_failure_has_its_cause(reply, options, cause):
@@ -112,23 +118,46 @@ def test_seeded_corruptions_fail_with_the_right_cause():
 
 
 def test_points_types_and_sizes_are_read():
-    assert reading.points('```json\n[{"point_2d": [1200, 37.5], "label": "(3,9)"}, {"point_2d": [4') == [(1200, 37.5)]
+    assert reading.points(
+        '```json\n[{"point_2d": [1200, 37.5], "label": "(3,9)"}, {"point_2d": [4'
+    ) == [(1200, 37.5)]
     (point,) = (q for q in QUESTIONS if q.id.endswith("maze-0"))
     assert point.mark('{"point_2d": [1200, 37]}', True)[0]["cause"] == "off the grid"
     assert point.mark('{"point_2d": [500, 500]}', True)[0]["cause"] == "wrong cell"
     asked = [(1, 3), (0, 0), (1, 1)]
-    for reply in ("Floor, WALL, start.", "1. **FLOOR**\n2. **WALL**\n3. **START**", "(1, 1): S\n(1,3) is open floor\n(0,0) - wall"):
+    for reply in (
+        "Floor, WALL, start.",
+        "1. **FLOOR**\n2. **WALL**\n3. **START**",
+        "(1, 1): S\n(1,3) is open floor\n(0,0) - wall",
+    ):
         assert reading.cell_types(reply, asked) == ["floor", "wall", "start"]
     assert reading.cell_types("It's a wall", asked) == ["wall", None, None]
-    for reply in ("13x11", "Not 5x5: **13 \xd7 11**", "13 rows and 11 columns", "Rows: 13\nColumns: 11"):
+    for reply in (
+        "13x11",
+        "Not 5x5: **13 \xd7 11**",
+        "13 rows and 11 columns",
+        "Rows: 13\nColumns: 11",
+    ):
         assert reading.grid_size(reply) == (13, 11)
 
 
-PIECES = ["FINAL ANSWER:", *"RDLUx \n;,([])→9", "(1,1)", "(1,5)", "(5,7)", "right", "```", WAY, RUNS]
+PIECES = [
+    "FINAL ANSWER:",
+    *"RDLUx \n;,([])→9",
+    "(1,1)",
+    "(1,5)",
+    "(5,7)",
+    "right",
+    "```",
+    WAY,
+    RUNS,
+]
 PIECES += ['"point_2d": [166, 166]', "wall", "</think>", "1e999", "²", "٣", "\u017f", "İ"]
 
 
-@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=8), max_size=30).map("".join), st.booleans())
+@given(
+    st.lists(st.sampled_from(PIECES) | st.text(max_size=8), max_size=30).map("".join), st.booleans()
+)
 def test_no_text_crashes_a_scorer_and_every_pass_was_walked(text, finished):
     for question in QUESTIONS:
         for mark in question.mark(text, finished):

@@ -14,7 +14,12 @@ from interp.geometry import grid_boxes
 from interp.mazes.analysis import corridor_contrast, maze_curves
 from tests.reference import noise
 
-BINS = {"distance-1": (1, 1), "distance-2-3": (2, 3), "distance-4-6": (4, 6), "distance-7+": (7, 99)}
+BINS = {
+    "distance-1": (1, 1),
+    "distance-2-3": (2, 3),
+    "distance-4-6": (4, 6),
+    "distance-7+": (7, 99),
+}
 
 
 def brute_force(mazes):
@@ -54,7 +59,13 @@ def as_mazes(cache, layer, transform=lambda x: x):
     x /= np.linalg.norm(x, axis=-1, keepdims=True)
     labels = [r.region_labels for r in cache.examples]
     return [
-        dict(zip(zip(own["row"], own["column"], strict=True), zip(own["type"], rows, strict=True), strict=True))
+        dict(
+            zip(
+                zip(own["row"], own["column"], strict=True),
+                zip(own["type"], rows, strict=True),
+                strict=True,
+            )
+        )
         for own, rows in zip(labels, x, strict=True)
     ]
 
@@ -82,7 +93,9 @@ def test_measures_and_intervals_match_a_loop_over_pairs(small):
 
 def test_example_labels_compare_whole_examples_across_groups(tiny):
     examples = [
-        interp.Example(str(n), f"{'abc'[n % 3] * 4} {n}", labels={"kind": "xyz"[n % 3]}, group=str(n // 2))
+        interp.Example(
+            str(n), f"{'abc'[n % 3] * 4} {n}", labels={"kind": "xyz"[n % 3]}, group=str(n // 2)
+        )
         for n in range(12)
     ]
     cache = interp.capture(tiny("qwen2"), examples, tokens="all", layers=[3])
@@ -91,7 +104,10 @@ def test_example_labels_compare_whole_examples_across_groups(tiny):
     for a, b in permutations(examples, 2):
         if a.group != b.group:
             kinds = sorted([a.labels["kind"], b.labels["kind"]])
-            for name in ("-".join(kinds), "within-class" if len({*kinds}) == 1 else "between-class"):
+            for name in (
+                "-".join(kinds),
+                "within-class" if len({*kinds}) == 1 else "between-class",
+            ):
                 expected[name].append(float(unit[a] @ unit[b]))
     curves = interp.similarity_curves(cache).set_index("measure")
     assert curves["null"].isna().all()
@@ -109,13 +125,21 @@ def test_pooling_before_storage_gives_the_same_curves_and_an_empty_null(tiny, sm
 def test_many_classes_and_no_classes(tiny):
     rng, boxes = np.random.default_rng(0), grid_boxes(6, 6, box=(0, 0, 256, 256))
     examples = [
-        interp.Example(n, image=noise(256, 256, n), regions=boxes, region_labels={"k": rng.integers(12, size=36)})
+        interp.Example(
+            n,
+            image=noise(256, 256, n),
+            regions=boxes,
+            region_labels={"k": rng.integers(12, size=36)},
+        )
         for n in range(3)
     ]
     cache = interp.capture(tiny("qwen3_5"), examples, layers=[1])
     expected = []
     for example in examples:
-        kinds, gram = np.array(example.region_labels["k"]), interp.region_similarity(cache, example.id, 1)
+        kinds, gram = (
+            np.array(example.region_labels["k"]),
+            interp.region_similarity(cache, example.id, 1),
+        )
         expected.append(gram[(kinds[:, None] == kinds) & ~np.eye(36, dtype=bool)].mean())
     curves = interp.similarity_curves(cache).set_index("measure")
     assert curves.loc["same-class", "value"] == pytest.approx(np.mean(expected), abs=1e-5)
@@ -132,7 +156,9 @@ def with_activations(cache, monkeypatch, make):
 
 def test_on_noise_the_excess_covers_zero_although_the_raw_gap_does_not(maze_cache, monkeypatch):
     rng = torch.Generator().manual_seed(0)
-    with_activations(maze_cache, monkeypatch, lambda c: torch.randn(sum(c.n_rows), 32, generator=rng))
+    with_activations(
+        maze_cache, monkeypatch, lambda c: torch.randn(sum(c.n_rows), 32, generator=rng)
+    )
     runs = [maze_curves(maze_cache, seed=seed, progress=False) for seed in range(4)]
     covered = np.concatenate([(run["excess_low"] <= 0) & (run["excess_high"] >= 0) for run in runs])
     assert 0.93 < covered.mean() < 0.985, covered.mean()
@@ -149,18 +175,29 @@ def test_planted_spatial_structure_is_found(maze_cache, monkeypatch):
         return (corners @ waves).sin() + torch.randn(len(corners), 32, generator=rng)
 
     curves = maze_curves(with_activations(maze_cache, monkeypatch, smooth), layers=[1])
-    assert (curves.query("measure in ('distance-gap', 'coordinate-gap')")["excess_low"] > 0.05).all()
+    assert (
+        curves.query("measure in ('distance-gap', 'coordinate-gap')")["excess_low"] > 0.05
+    ).all()
 
 
 def test_the_corridor_slope_is_that_of_a_regression_with_a_term_for_each_offset(maze_cache):
     record = maze_cache.example("L4-0-axes")
-    maze, gram = interp.mazes.Maze.from_text(record.labels["maze"]), interp.region_similarity(maze_cache, record.id, 2)
+    maze, gram = (
+        interp.mazes.Maze.from_text(record.labels["maze"]),
+        interp.region_similarity(maze_cache, record.id, 2),
+    )
     pairs = list(combinations([cell for cell in maze.cells if maze.type(cell) == "floor"], 2))
-    offsets = np.unique([(abs(a[0] - b[0]), abs(a[1] - b[1])) for a, b in pairs], axis=0, return_inverse=True)[1]
-    x = np.column_stack([[maze.distances_from(a)[b] for a, b in pairs], np.eye(offsets.max() + 1)[offsets]])
+    offsets = np.unique(
+        [(abs(a[0] - b[0]), abs(a[1] - b[1])) for a, b in pairs], axis=0, return_inverse=True
+    )[1]
+    x = np.column_stack(
+        [[maze.distances_from(a)[b] for a, b in pairs], np.eye(offsets.max() + 1)[offsets]]
+    )
     y = [float(gram[a[0] * 13 + a[1], b[0] * 13 + b[1]]) for a, b in pairs]
     curves = maze_curves(maze_cache.select([record.id]), layers=[2]).set_index("measure")
-    assert curves.loc["corridor-slope", "value"] == pytest.approx(np.linalg.lstsq(x, y)[0][0], abs=1e-7)
+    assert curves.loc["corridor-slope", "value"] == pytest.approx(
+        np.linalg.lstsq(x, y)[0][0], abs=1e-7
+    )
     assert abs(corridor_contrast(record).sum()) < 1e-2
 
 

@@ -36,17 +36,27 @@ def n_tokens_run(monkeypatch):
 
 
 def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and ".interp" not in path.parts}
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and ".interp" not in path.parts
+    }
 
 
-def test_only_added_examples_are_computed_and_labels_change_freely(tiny, checkpoint, tmp_path, n_tokens_run):
+def test_only_added_examples_are_computed_and_labels_change_freely(
+    tiny, checkpoint, tmp_path, n_tokens_run
+):
     examples = [replace(e, regions=[(0, 0, 64, 64)]) for e in image_examples()[:4]]
     interp.capture(tiny("qwen3_5"), examples[:3], out=tmp_path)
     n_tokens_run.clear()
     unloaded = Model(Recipe(str(shutil.copytree(checkpoint("qwen3_5"), tmp_path / "elsewhere"))))
-    relabelled = [replace(e, labels={"new": 1}, group="g", regions=[(64, 64, 128, 128)]) for e in examples[:3]]
+    relabelled = [
+        replace(e, labels={"new": 1}, group="g", regions=[(64, 64, 128, 128)]) for e in examples[:3]
+    ]
     cache = interp.capture(unloaded, relabelled[::-1], out=tmp_path)
-    assert [(r.id, r.labels, r.group) for r in cache.examples] == [(id, {"new": 1}, "g") for id in "210"]
+    assert [(r.id, r.labels, r.group) for r in cache.examples] == [
+        (id, {"new": 1}, "g") for id in "210"
+    ]
     assert cache.region_boxes("0").tolist() == [[64, 64, 128, 128]]
     assert not n_tokens_run and unloaded._module is None
     cache = interp.capture(tiny("qwen3_5"), examples, out=tmp_path)
@@ -73,12 +83,18 @@ def test_whatever_changed_is_named_and_nothing_is_lost(tmp_path):
     refused("1 examples that are not among these", example=replace(example, id="b"))
     refused(r"tokens \(was last, now all\)", tokens="all")
     refused(r"dtype \(was float32, now bfloat16\)", interp.load_model(folder, dtype="bfloat16"))
-    refused("preprocessing.size.shortest_edge", interp.load_model(folder, processor_options={"size": {"shortest_edge": 99999}}))
+    refused(
+        "preprocessing.size.shortest_edge",
+        interp.load_model(folder, processor_options={"size": {"shortest_edge": 99999}}),
+    )
     refused("different weights", interp.load_model(folder, random_seed=0))
     touched = interp.load_model(folder, dtype="float32")
     touched.module.get_decoder().norm.weight.data += 1
     refused("different weights", touched)
-    refused("different weights", retrained := interp.load_model(checkpoints.write("qwen3_5", folder, seed=1)))
+    refused(
+        "different weights",
+        retrained := interp.load_model(checkpoints.write("qwen3_5", folder, seed=1)),
+    )
     noise(256, 256, 1).save(path)
     refused("differs in its pixels")
     new = interp.capture(retrained, [example], tokens="last", out=out, overwrite=True).read("a", 2)
@@ -89,7 +105,9 @@ def test_whatever_changed_is_named_and_nothing_is_lost(tmp_path):
 def test_a_resumed_run_keeps_its_dtype_and_ignores_the_device(checkpoint, tmp_path):
     interp.capture(interp.load_model(checkpoint("qwen2"), dtype="bfloat16"), MANY[:2], out=tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"info": manifest["info"] | {"device": "cuda:7"}}))
+    (tmp_path / "manifest.json").write_text(
+        json.dumps(manifest | {"info": manifest["info"] | {"device": "cuda:7"}})
+    )
     cache = interp.capture(interp.load_model(checkpoint("qwen2")), MANY[:3], out=tmp_path)
     assert cache.settings["dtype"] == "bfloat16" and len(cache) == 3
 
@@ -104,11 +122,20 @@ def capture_in_small_shards(model_folder, out, started):
 
 def test_twenty_kills_at_random_moments_change_nothing(tiny, checkpoint, tmp_path):
     context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["interp.capturing", "interp.tracing.run", "transformers.models.qwen2.modeling_qwen2", __name__])
+    context.set_forkserver_preload(
+        [
+            "interp.capturing",
+            "interp.tracing.run",
+            "transformers.models.qwen2.modeling_qwen2",
+            __name__,
+        ]
+    )
 
     def start(out):
         ours, theirs = context.Pipe()
-        process = context.Process(target=capture_in_small_shards, args=(checkpoint("qwen2"), out, theirs))
+        process = context.Process(
+            target=capture_in_small_shards, args=(checkpoint("qwen2"), out, theirs)
+        )
         process.start()
         assert ours.poll(200)
         return process, time.monotonic()
@@ -131,8 +158,12 @@ def test_twenty_kills_at_random_moments_change_nothing(tiny, checkpoint, tmp_pat
 
 
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
-def test_a_full_disk_or_ctrl_c_keeps_the_finished_shards(tiny, tmp_path, monkeypatch, n_tokens_run, failure):
-    owner, name = (shards, "save_file") if isinstance(failure, OSError) else (writer.ShardWriter, "add")
+def test_a_full_disk_or_ctrl_c_keeps_the_finished_shards(
+    tiny, tmp_path, monkeypatch, n_tokens_run, failure
+):
+    owner, name = (
+        (shards, "save_file") if isinstance(failure, OSError) else (writer.ShardWriter, "add")
+    )
     real, calls = getattr(owner, name), []
     monkeypatch.setattr("interp.tracing.run._GPU_TOKENS", 1024)
     with monkeypatch.context() as patch:
@@ -157,9 +188,14 @@ def test_a_full_disk_or_ctrl_c_keeps_the_finished_shards(tiny, tmp_path, monkeyp
     assert error(totals[0][0], totals[1][0]) < 1e-4 and totals[0][1] < totals[1][1] - 1000
 
 
-def test_a_run_that_cannot_fit_and_a_second_writer_are_refused(tiny, tmp_path, monkeypatch, n_tokens_run):
+def test_a_run_that_cannot_fit_and_a_second_writer_are_refused(
+    tiny, tmp_path, monkeypatch, n_tokens_run
+):
     for part in (None, "0-of-2"):
-        with Transaction(tmp_path, part=part), pytest.raises(interp.CacheError, match="Another process"):
+        with (
+            Transaction(tmp_path, part=part),
+            pytest.raises(interp.CacheError, match="Another process"),
+        ):
             interp.capture(tiny("qwen2"), MANY, out=tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 10**6))
     with pytest.raises(interp.CacheError, match=r"needs about 1\d\.\dMB, but .* has 1.00MB free"):
@@ -194,7 +230,10 @@ def test_a_moved_cache_opens_without_the_model_or_its_libraries(tiny, tmp_path):
         "c.image('a'); interp.make_report(c); print(c.regions('a', 1)[0, 0].item());"
         "assert not {'transformers', 'nnsight'} & set(sys.modules)"
     )
-    assert float(subprocess.check_output([sys.executable, "-c", script, tmp_path / "new"])) == expected[0, 0]
+    assert (
+        float(subprocess.check_output([sys.executable, "-c", script, tmp_path / "new"]))
+        == expected[0, 0]
+    )
 
 
 def test_shards_are_plain_safetensors(tiny, tmp_path):
@@ -202,7 +241,9 @@ def test_shards_are_plain_safetensors(tiny, tmp_path):
     (path,) = tmp_path.glob("shards/rows-*")
     with safe_open(path, "pt") as file:
         index = json.loads(file.metadata()["index"])
-        entries = dict(zip(index["keys"], file.get_tensor("residual/3").split(index["lengths"]), strict=True))
+        entries = dict(
+            zip(index["keys"], file.get_tensor("residual/3").split(index["lengths"]), strict=True)
+        )
     assert torch.equal(entries[cache.example("2").rows], cache.read("2", 3))
 
 
@@ -212,8 +253,14 @@ def test_batches_hold_each_row_once_and_mix_shards(tiny, monkeypatch):
     x, rows = cache.read_layer(1)
     where = {place: n for n, place in enumerate(zip(rows["id"], rows["position"], strict=True))}
     batches = list(cache.batches(1, 100))
-    order = [where[place] for _, table in batches for place in zip(table["id"], table["position"], strict=True)]
-    assert sorted(order) == list(range(len(x))) and torch.equal(torch.cat([b for b, _ in batches]), x[order])
+    order = [
+        where[place]
+        for _, table in batches
+        for place in zip(table["id"], table["position"], strict=True)
+    ]
+    assert sorted(order) == list(range(len(x))) and torch.equal(
+        torch.cat([b for b, _ in batches]), x[order]
+    )
     assert {len(b) for b, _ in batches[:-1]} == {100} and batches[0][1]["id"].nunique() > 10
 
 

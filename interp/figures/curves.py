@@ -23,15 +23,21 @@ _TITLES = {
 }
 
 
-def _curve(axes: Any, rows: pd.DataFrame, column: str, band: Sequence[str] = (), **style: Any) -> None:
+def _curve(
+    axes: Any, rows: pd.DataFrame, column: str, band: Sequence[str] = (), **style: Any
+) -> None:
     """A line over layers. "final" is the last layer normed, so it stands apart as a point."""
     x, final = rows["layer"] + _final_gap(rows) * rows["normed"], rows["normed"]
     dotted = (~final).sum() < 8 and "linestyle" not in style
     axes.plot(x[~final], rows[column][~final], marker="o" * dotted, markersize=3, **style)
-    axes.plot(x[final], rows[column][final], "o" if band else "_", markersize=5, color=style["color"])
+    axes.plot(
+        x[final], rows[column][final], "o" if band else "_", markersize=5, color=style["color"]
+    )
     if band:
         low, high = (rows[name] for name in band)
-        axes.fill_between(x[~final], low[~final], high[~final], color=style["color"], alpha=0.18, lw=0)
+        axes.fill_between(
+            x[~final], low[~final], high[~final], color=style["color"], alpha=0.18, lw=0
+        )
         axes.vlines(x[final], low[final], high[final], color=style["color"], lw=1)
 
 
@@ -74,7 +80,9 @@ def similarity(
             axes.set_title(": ".join(filter(None, [name, condition])))
             _layer_axis(axes, table)
         row[0].set_ylabel("Difference in cosine" if kind in ("gap", "slope") else "Mean cosine")
-    entries: dict[str, dict[str, Any]] = {name: {"color": colour} for name, colour in colours.items()}
+    entries: dict[str, dict[str, Any]] = {
+        name: {"color": colour} for name, colour in colours.items()
+    }
     _legend(figure, entries | _null_entry(curves))
     figure.suptitle(f"{_TITLES[kind]} (95% intervals)")
     return figure
@@ -100,12 +108,20 @@ def cosines(curves: pd.DataFrame) -> Figure:
     for (condition, measure), rows in gaps.groupby(["condition", "measure"]):
         axes = grid[conditions.index(condition), measures.index(measure)]
         for (name, prefix), colour in zip(variants.items(), COLOURS, strict=False):
-            _curve(axes, rows, name if prefix else "value", (f"{prefix}low", f"{prefix}high"), color=colour)
+            _curve(
+                axes,
+                rows,
+                name if prefix else "value",
+                (f"{prefix}low", f"{prefix}high"),
+                color=colour,
+            )
             _curve(axes, rows, f"{prefix}null", color=colour, linestyle="--", lw=0.9)
         axes.set_title(f"{measure}, {condition}")
         _layer_axis(axes, rows)
     figure.supylabel("Difference in cosine", fontsize=9)
-    _legend(figure, {n: {"color": c} for n, c in _colours([*variants]).items()} | _null_entry(curves))
+    _legend(
+        figure, {n: {"color": c} for n, c in _colours([*variants]).items()} | _null_entry(curves)
+    )
     return figure
 
 
@@ -123,8 +139,8 @@ def probe(curve: pd.DataFrame, *, beside: Mapping[str, pd.DataFrame] | None = No
         entries[name] = {"color": colours[name], "linestyle": dashes, "lw": 1.2}
         _curve(axes, curve, name, **entries[name])
     _layer_axis(axes, max(tables.values(), key=lambda table: table["layer"].max()))
-    axes.set(ylabel=f"Test {curve['metric'].iloc[0]}", title=f"{curve['target'].iloc[0]} (95% intervals)")
+    axes.set(
+        ylabel=f"Test {curve['metric'].iloc[0]}", title=f"{curve['target'].iloc[0]} (95% intervals)"
+    )
     _legend(figure, entries)
     return figure
-
-

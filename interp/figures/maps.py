@@ -63,9 +63,13 @@ def region_maps(
         axes.set_title(title)
     for axes in (first, *rest):
         if len(tiles) > 1:
-            axes.add_collection(_boxes(tiles, facecolors="none", edgecolors=COLOURS[4], linestyles="--"))
+            axes.add_collection(
+                _boxes(tiles, facecolors="none", edgecolors=COLOURS[4], linestyles="--")
+            )
         if marked is not None:
-            axes.add_collection(_boxes(boxes[marked], facecolors="none", edgecolors=COLOURS[1], lw=2))
+            axes.add_collection(
+                _boxes(boxes[marked], facecolors="none", edgecolors=COLOURS[1], lw=2)
+            )
     figure.colorbar(cells, ax=rest, label=legend, shrink=0.85, pad=0.01)
     return figure
 
@@ -73,7 +77,9 @@ def region_maps(
 def five_layers(layers: Sequence[Any]) -> list[Layer]:
     """From first to last. The normed state stands in for the last raw one."""
     raw = [layer for layer in layers if layer != "final"]
-    usable = [*raw[:-1], "final"] if "final" in layers and len(layers) > 5 else list(layers)
+    usable: list[Any] = (
+        [*raw[:-1], "final"] if "final" in layers and len(layers) > 5 else list(layers)
+    )
     return [usable[int(at)] for at in np.unique(np.linspace(0, len(usable) - 1, 5).round())]
 
 
@@ -116,7 +122,9 @@ def matrix(table: pd.DataFrame, *, x: str, y: str, legend: str, signed: bool = F
     drawn.set(**_scale(values, signed))
     figure.colorbar(drawn, label=legend)
     for axis, names in ((axes.xaxis, table.columns), (axes.yaxis, table.index)):
-        at = np.unique(np.linspace(0, len(names) - 1, 24 if len(names) <= 24 else 9).round()).astype(int)
+        at = np.unique(
+            np.linspace(0, len(names) - 1, 24 if len(names) <= 24 else 9).round()
+        ).astype(int)
         axis.set_ticks(at, [str(names[index]) for index in at])
     axes.tick_params("x", rotation=90)
     axes.set(xlabel=x, ylabel=y)
@@ -128,7 +136,9 @@ def effects(table: pd.DataFrame, example: Example, column: str = "effect") -> Fi
     wide = table.pivot_table(column, "layer", "place", sort=False)
     legend = "Change in logit difference" + " (random edit)" * (column != "effect")
     if "token" in table:
-        wide.columns = [f"{at} {token!r}" for at, token in enumerate(table["token"][: wide.shape[1]])]
+        wide.columns = [
+            f"{at} {token!r}" for at, token in enumerate(table["token"][: wide.shape[1]])
+        ]
     if len(example.images) != 1 or any(isinstance(place, str) for place in wide):
         return matrix(wide, x="Place", y="Layer", legend=legend, signed=True)
     boxes = bounding_boxes(as_regions(example.regions))[wide.columns.tolist()]

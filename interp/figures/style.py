@@ -31,7 +31,9 @@ def styled(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
     return inside
 
 
-def panels(n_rows: int, n_columns: int, size: tuple[float, float], **shared: Any) -> tuple[Figure, Any]:
+def panels(
+    n_rows: int, n_columns: int, size: tuple[float, float], **shared: Any
+) -> tuple[Figure, Any]:
     figure = Figure((size[0] * n_columns + 1.4, size[1] * n_rows + 0.4), layout="constrained")
     return figure, figure.subplots(n_rows, n_columns, squeeze=False, **shared)
 
@@ -43,5 +45,3 @@ def save(figure: Figure, stem: str | os.PathLike[str]) -> None:
         figure.savefig(f"{stem}.png", dpi=150)
         figure.set_layout_engine("none")
         figure.savefig(f"{stem}.pdf")
-
-

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 from PIL import Image
@@ -15,7 +15,7 @@ from interp.images import ImageSource, open_image
 from interp.inputs import files
 from interp.inputs.rows import Options, Row, to_example
 
-Inputs = str | os.PathLike[str] | pd.DataFrame | Example | Iterable[Any]
+Inputs: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Example | Iterable[Any]
 
 
 def read_examples(
@@ -55,7 +55,9 @@ def read_examples(
             if example.id in found:
                 first = found[example.id].origin or "an earlier row"
                 raise InputError(f"The id {example.id!r} is also that of {first}. Ids must differ.")
-        found[example.id] = example if isinstance(source, Sequence) else example.with_images(spooled)
+        found[example.id] = (
+            example if isinstance(source, Sequence) else example.with_images(spooled)
+        )
     if not found:
         raise InputError(f"There are no examples in {source if is_path else 'the input'}.")
     return list(found.values())

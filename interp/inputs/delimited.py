@@ -51,7 +51,9 @@ def _find_header(path: Path, lines: list[str], options: Options) -> tuple[int, s
     found = []
     for number, line in enumerate(islice(lines, _N_TITLE_LINES)):
         for separator in _SEPARATORS:
-            cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
+            cells = next(
+                csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), []
+            )
             if any(field in CONTENT_FIELDS for cell in cells for field in options.fields(cell)):
                 found.append((sum(bool(cell.strip()) for cell in cells) == 1, number, separator))
     if not found:

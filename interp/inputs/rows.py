@@ -129,7 +129,9 @@ def _resolve(base: Path, image: Any) -> Any:
         return image
     path = base / Path(str(image).strip().replace("\\", "/")).expanduser()
     if not path.is_file():
-        raise InputError(f"The image {path} does not exist. Paths are relative to {base.absolute()}.")
+        raise InputError(
+            f"The image {path} does not exist. Paths are relative to {base.absolute()}."
+        )
     return path
 
 
@@ -140,6 +142,6 @@ def _with_grid(example: Example, grid: tuple[int, int] | None, **changes: Any) -
     return replace(example, regions=regions, **changes)
 
 
-def _read_masks(paths: list[Path]) -> list[np.ndarray]:
+def _read_masks(paths: list[Path]) -> list[Any]:
     """A mask is whatever is neither black nor transparent."""
     return [np.asarray(open_image(path, background="black")).any(axis=2) for path in paths]

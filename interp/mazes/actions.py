@@ -36,7 +36,7 @@ class Layout:
 
 def all_layouts() -> list[Maze]:
     """The 488 ways to put three walls on a 4x4 grid and leave its floor connected."""
-    cells, found = list(product(range(4), repeat=2)), []
+    cells, found = list(product(range(4), range(4))), []
     for walls in map(frozenset, combinations(cells, 3)):
         start, goal, *_ = (cell for cell in cells if cell not in walls)
         maze = Maze(4, 4, walls, start, goal, _name(walls))
@@ -171,7 +171,9 @@ def play(policy: Policy, mazes: Sequence[Maze]) -> list[Episode]:
     for _ in range(MAX_ACTIONS):
         going = [episode for episode in episodes if not episode.reached]
         states = [episode.maze.starting_at(episode.cells[-1]) for episode in going]
-        for episode, state, action in zip(going, states, policy(states) if going else (), strict=True):
+        for episode, state, action in zip(
+            going, states, policy(states) if going else (), strict=True
+        ):
             episode.actions.append(action)
             episode.cells.append(step(state, action).start)
     return episodes

@@ -46,7 +46,9 @@ def region_of(record: Record, cell: Cell | None) -> int:
     maze = Maze.from_text(record.labels["maze"])
     cell = cell or (min(3, maze.n_rows - 1), min(9, maze.n_columns - 1))
     if not maze.contains(cell):
-        raise InputError(f"{record.id} is {maze.n_rows}x{maze.n_columns}, so it has no cell {cell}.")
+        raise InputError(
+            f"{record.id} is {maze.n_rows}x{maze.n_columns}, so it has no cell {cell}."
+        )
     return maze.cells.index(cell)
 
 

@@ -26,6 +26,7 @@ from interp.mazes.replies import Replies, ask, read_replies
 from interp.mazes.study import cell_labels
 from interp.models.model import Model
 from interp.probing import fit_probes
+from interp.rendering import can_think
 from interp.text import read_text
 
 _N_FOLDS = 4
@@ -59,7 +60,9 @@ def run_behaviour(
     Each file in `prompts` replaces the built-in prompt of its name, as in lookup.txt.
     """
     if experiment not in (*EXPERIMENTS, "all"):
-        raise InputError(f"There is no experiment {experiment!r}. Use 'all', {listed(EXPERIMENTS)}.")
+        raise InputError(
+            f"There is no experiment {experiment!r}. Use 'all', {listed(EXPERIMENTS)}."
+        )
     out, texts, mazes = Path(out), _prompts(prompts), fixed_set()
     every = {q.id: (name, q) for name, make in EXPERIMENTS.items() for q in make(mazes)}
     asked = {id: own for id, own in every.items() if experiment in (own[0], "all")}
@@ -67,7 +70,10 @@ def run_behaviour(
         answers = read_replies(Path(replies), every)
         asked, notes = _answered(asked, answers), [f"Replies from {Path(replies).name}."]
     elif model is None:
-        answers, notes = {id: (q.known, True) for id, (_, q) in asked.items()}, ["The known solutions."]
+        answers, notes = (
+            {id: (q.known, True) for id, (_, q) in asked.items()},
+            ["The known solutions."],
+        )
         _export([question for _, question in asked.values()], texts, out)
     else:
         asked = {id: own for id, own in asked.items() if model.sees or own[1].axes is None}
@@ -76,13 +82,22 @@ def run_behaviour(
         examples = [question.example(texts, thinking=thinking) for _, question in asked.values()]
         answers = ask(model, examples, out, max_new_tokens=max_new_tokens, overwrite=overwrite)
         # The prompt opens the thinking, so a reply that never closes it is all thinking.
-        opens = thinking and "<think>" in str(model.processor.chat_template or model.tokenizer.chat_template)
-        answers = {id: ("<think>" * (opens and not ended) + text, ended) for id, (text, ended) in answers.items()}
+        opens = thinking and can_think(model)
+        answers = {
+            id: ("<think>" * (opens and not ended) + text, ended)
+            for id, (text, ended) in answers.items()
+        }
         notes = [f"{model.name}, greedy, at most {max_new_tokens} new tokens."]
-        notes += ["It reads only text, so the questions with images are left out."] * (not model.sees)
+        notes += ["It reads only text, so the questions with images are left out."] * (
+            not model.sees
+        )
     marks = _marks(asked, answers, out)
-    published = model is not None and is_study_model(model.name) and model.recipe.random_seed is None
-    tables = {name: _table(name, own, published) for name, own in marks.groupby("experiment", sort=False)}
+    published = (
+        model is not None and is_study_model(model.name) and model.recipe.random_seed is None
+    )
+    tables = {
+        name: _table(name, own, published) for name, own in marks.groupby("experiment", sort=False)
+    }
     notes += ["low and high bound the share correct, at 95%, over mazes."]
     notes += ["published is the study's count, on its own mazes and prompts."] * published
     if model is not None and "lookup" in tables:
@@ -97,15 +112,23 @@ def _prompts(files: Sequence[str | os.PathLike[str]]) -> dict[str, str]:
     texts = dict(PROMPTS)
     for path in map(Path, files):
         if (name := path.stem.lower()) not in PROMPTS:
-            raise InputError(f"Name {path.name} after the prompt that it replaces: {listed(PROMPTS, 20)}.")
+            raise InputError(
+                f"Name {path.name} after the prompt that it replaces: {listed(PROMPTS, 20)}."
+            )
         texts[name] = read_text(path).strip()
-        needed, given = (set(Template(text).get_identifiers()) for text in (PROMPTS[name], texts[name]))
+        needed, given = (
+            set(Template(text).get_identifiers()) for text in (PROMPTS[name], texts[name])
+        )
         if not texts[name] or needed - given:
-            raise InputError(f"{path.name} needs text, with the placeholders {listed(f'${n}' for n in needed)}.")
+            raise InputError(
+                f"{path.name} needs text, with the placeholders {listed(f'${n}' for n in needed)}."
+            )
     return texts
 
 
-def _answered(asked: dict[str, tuple[str, Question]], answers: Replies) -> dict[str, tuple[str, Question]]:
+def _answered(
+    asked: dict[str, tuple[str, Question]], answers: Replies
+) -> dict[str, tuple[str, Question]]:
     """A prompt is scored on all its questions or on none, so that no count is quietly short."""
     begun = {question.prompt for id, (_, question) in asked.items() if id in answers}
     kept = {id: own for id, own in asked.items() if own[1].prompt in begun}
@@ -119,7 +142,10 @@ def _export(questions: Sequence[Question], texts: Mapping[str, str], out: Path) 
     (out / "images").mkdir(parents=True, exist_ok=True)
     lines = []
     for question in questions:
-        example, name = question.example(texts), f"images/{question.maze.name}-{'axes' if question.axes else 'no-axes'}.png"
+        example, name = (
+            question.example(texts),
+            f"images/{question.maze.name}-{'axes' if question.axes else 'no-axes'}.png",
+        )
         if example.image:
             example.image.save(out / name)  # type: ignore[union-attr]
         line = {"id": example.id, "system": example.system, "prompt": example.prompt}
@@ -130,7 +156,10 @@ def _export(questions: Sequence[Question], texts: Mapping[str, str], out: Path) 
 def _marks(asked: Mapping[str, tuple[str, Question]], answers: Replies, out: Path) -> pd.DataFrame:
     lines, saved = [], []
     for id, (name, question) in asked.items():
-        marks, place = question.mark(*answers[id]), {"maze": question.maze.name, "level": question.maze.level}
+        marks, place = (
+            question.mark(*answers[id]),
+            {"maze": question.maze.name, "level": question.maze.level},
+        )
         lines += [{"experiment": name, "id": id, **place, **mark} for mark in marks]
         saved.append(json.dumps({"id": id, "reply": answers[id][0], "marks": marks}) + "\n")
     out.mkdir(parents=True, exist_ok=True)
@@ -148,7 +177,9 @@ def _table(name: str, marks: pd.DataFrame, published: bool) -> pd.DataFrame:
         own = marks if condition == "overall" else marks[marks["condition"] == condition]
         if len(own):
             line: dict[str, Any] = {"condition": condition}
-            line |= {f"L{level:.0f}": _count(part) for level, part in own.groupby("level")["correct"]}
+            line |= {
+                f"L{level:.0f}": _count(part) for level, part in own.groupby("level")["correct"]
+            }
             _, low, high = share_interval(own["correct"].to_numpy(), own["maze"].to_numpy())
             line |= {"total": _count(own["correct"]), "low": low, "high": high}
             line |= {"published": theirs} if published else {}
@@ -158,21 +189,36 @@ def _table(name: str, marks: pd.DataFrame, published: bool) -> pd.DataFrame:
 
 
 def _join(
-    model: Model, questions: Sequence[Question], texts: Mapping[str, str], marks: pd.DataFrame, out: Path, overwrite: bool
+    model: Model,
+    questions: Sequence[Question],
+    texts: Mapping[str, str],
+    marks: pd.DataFrame,
+    out: Path,
+    overwrite: bool,
 ) -> pd.DataFrame:
-    """The cells that were asked about, read by a probe that was trained and tuned on other mazes."""
+    """The cells that were asked about, read by a probe trained and tuned on other mazes."""
     mazes: dict[str, Maze] = {question.id: question.maze for question in questions}
     examples = [
-        replace(q.example(texts), regions=cell_boxes(q.maze, axes=True), region_labels=cell_labels(q.maze))
+        replace(
+            q.example(texts),
+            regions=cell_boxes(q.maze, axes=True),
+            region_labels=cell_labels(q.maze),
+        )
         for q in questions
     ]
     layers = figures.five_layers([*range(model.n_layers + 1), "final"])
-    cache = capture(model, examples, layers=layers, pool="regions", out=out / "cache", overwrite=overwrite)
+    cache = capture(
+        model, examples, layers=layers, pool="regions", out=out / "cache", overwrite=overwrite
+    )
     probed = {}
     for fold in range(_N_FOLDS):
         test = cache.select(list(mazes)[fold::_N_FOLDS])
-        train, tune = cache.select(id for id in mazes if id not in list(mazes)[fold::_N_FOLDS]).split(3, 1)
-        head = fit_probes(cache, "type", split=(train, tune, test), baselines=False, progress=False).best
+        train, tune = cache.select(
+            id for id in mazes if id not in list(mazes)[fold::_N_FOLDS]
+        ).split(3, 1)
+        head = fit_probes(
+            cache, "type", split=(train, tune, test), baselines=False, progress=False
+        ).best
         for record in test.examples:
             said = head.predict(cache.regions(record.id, head.layer))
             probed[record.id] = dict(zip(mazes[record.id].cells, said, strict=True))
@@ -180,7 +226,10 @@ def _join(
     own = own.assign(probed=[probed[m.id][m.asked] == m.condition for m in own.itertuples()])
     lines = []
     for condition in PUBLISHED["lookup"]:
-        part, line = own if condition == "overall" else own[own["condition"] == condition], {"cells": condition}
+        part, line = (
+            own if condition == "overall" else own[own["condition"] == condition],
+            {"cells": condition},
+        )
         for name, column in (("spoken", "correct"), ("probe", "probed")):
             _, low, high = share_interval(part[column].to_numpy(), part["maze"].to_numpy())
             line |= {name: _count(part[column]), f"{name}_low": low, f"{name}_high": high}  # type: ignore[dict-item]

@@ -19,7 +19,9 @@ def show_maze(axes: Any, maze: Maze, title: str = "") -> None:
     axes.imshow(walls, cmap="Greys", vmin=0, vmax=1.5)
     for letter, (row, column) in (("S", maze.start), ("E", maze.goal)):
         axes.text(column, row, letter, ha="center", va="center", weight="bold", zorder=5)
-    axes.set(xticks=[], yticks=[], xlim=(-0.5, maze.n_columns - 0.5), ylim=(maze.n_rows - 0.5, -0.5))
+    axes.set(
+        xticks=[], yticks=[], xlim=(-0.5, maze.n_columns - 0.5), ylim=(maze.n_rows - 0.5, -0.5)
+    )
     axes.spines[:].set_visible(True)
     axes.set_title(title, fontsize=8)
 
@@ -37,7 +39,9 @@ def draw_episodes(episodes: Mapping[str, Sequence[Episode]]) -> Figure:
         for axes, episode in zip(row, own, strict=True):
             ending = f"goal in {len(episode.actions)}" if episode.reached else "no goal"
             show_maze(axes, episode.maze, ending)
-            show_cells(axes, episode.cells, color=TRUE if episode.reached else ANSWERED, lw=2.5, alpha=0.7)
+            show_cells(
+                axes, episode.cells, color=TRUE if episode.reached else ANSWERED, lw=2.5, alpha=0.7
+            )
             stuck = [a for a, b in zip(episode.cells, episode.cells[1:], strict=False) if a == b]
             show_cells(axes, stuck, shift=0.25, color=ANSWERED, marker="x", linestyle="")
         row[0].set_ylabel(name)
@@ -58,10 +62,14 @@ def draw_marks(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> dict[str, Figu
     return drawn
 
 
-def _by_maze(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> tuple[Figure, list[tuple[Any, Maze, Any]]]:
+def _by_maze(
+    marks: pd.DataFrame, mazes: Mapping[str, Maze]
+) -> tuple[Figure, list[tuple[Any, Maze, Any]]]:
     groups = [own for _, own in marks.groupby("maze", sort=False)]
     figure, grid = panels(2, -(-len(groups) // 2), (1.6, 1.9))
-    found = [(axes, mazes[own["id"].iloc[0]], own) for axes, own in zip(grid.flat, groups, strict=False)]
+    found = [
+        (axes, mazes[own["id"].iloc[0]], own) for axes, own in zip(grid.flat, groups, strict=False)
+    ]
     return figure, found
 
 
@@ -86,11 +94,27 @@ def _draw_cells(name: str, marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> Fi
         for mark in own.itertuples():
             if name == "lookup":
                 sign, colour = ("o", TRUE) if mark.correct else ("x", ANSWERED)
-                show_cells(axes, [mark.asked], marker=sign, color=colour, markersize=9, mfc="none", mew=1.5)
+                show_cells(
+                    axes, [mark.asked], marker=sign, color=colour, markersize=9, mfc="none", mew=1.5
+                )
                 continue
-            show_cells(axes, [mark.asked], marker="s", color=TRUE, markersize=9, mfc="none", mew=1.5)
+            show_cells(
+                axes, [mark.asked], marker="s", color=TRUE, markersize=9, mfc="none", mew=1.5
+            )
             if isinstance(mark.said, tuple):
-                show_cells(axes, [mark.asked, mark.said], marker="o", markevery=[1], color=ANSWERED, lw=0.7, markersize=4)
-    legend = "circles are hits, crosses misses" if name == "lookup" else "squares were asked for, dots pointed at"
+                show_cells(
+                    axes,
+                    [mark.asked, mark.said],
+                    marker="o",
+                    markevery=[1],
+                    color=ANSWERED,
+                    lw=0.7,
+                    markersize=4,
+                )
+    legend = (
+        "circles are hits, crosses misses"
+        if name == "lookup"
+        else "squares were asked for, dots pointed at"
+    )
     figure.suptitle(f"{name}: {legend}")
     return figure

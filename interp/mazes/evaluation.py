@@ -68,7 +68,10 @@ class Trial:
 
     def depths(self, n_layers: int) -> dict[str, Any]:
         """Exits by layer and the share of blocks skipped, from the blocks that really ran."""
-        parts = {"states": self.traces[: len(self.states)], "episodes": self.traces[len(self.states) :]}
+        parts = {
+            "states": self.traces[: len(self.states)],
+            "episodes": self.traces[len(self.states) :],
+        }
         return {
             name: {
                 "exits": dict(sorted(Counter(len(trace["blocks"]) for trace in own).items())),
@@ -78,8 +81,11 @@ class Trial:
         }
 
 
-def try_policy(policy: Policy, states: Sequence[Maze], mazes: Sequence[Maze], *, batch: int) -> Trial:
-    actions, milliseconds = [], []
+def try_policy(
+    policy: Policy, states: Sequence[Maze], mazes: Sequence[Maze], *, batch: int
+) -> Trial:
+    actions: list[str] = []
+    milliseconds = []
     for start in range(0, len(states), batch):
         own, began = list(states[start : start + batch]), time.perf_counter()
         actions += policy(own)
@@ -115,7 +121,9 @@ def try_gates(
     fixed = [cached.right(Gate(0.0, head)) for head in range(len(policy.heads))]
     return trials, {
         "gate": asdict(policy.gate) | {"earliest_layer": policy.heads[policy.gate.earliest].layer},
-        "fixed_depth": {str(h.layer): int(right.sum()) for h, right in zip(policy.heads, fixed, strict=True)},
+        "fixed_depth": {
+            str(h.layer): int(right.sum()) for h, right in zip(policy.heads, fixed, strict=True)
+        },
         "head_parameters": policy.heads[0].weight.numel() + len(policy.heads[0].bias),
         "early": trials["early"].depths(model.n_layers),
         "errors_added": int((full & ~early).sum()),
@@ -134,7 +142,12 @@ def begin(out: Path, protocol: dict[str, Any], *, overwrite: bool) -> None:
 
 
 def describe_maze(maze: Maze) -> dict[str, Any]:
-    return {"size": maze.n_rows, "walls": sorted(maze.walls), "goal": maze.goal, "start": maze.start}
+    return {
+        "size": maze.n_rows,
+        "walls": sorted(maze.walls),
+        "goal": maze.goal,
+        "start": maze.start,
+    }
 
 
 @dataclass(frozen=True)
@@ -178,7 +191,9 @@ def finish(
         "equal the cached readout. Times are for one action, with the shared prefix warm."
     )
     episodes = {
-        name: [describe_maze(e.maze) | {"actions": e.actions, "cells": e.cells} for e in trial.episodes]
+        name: [
+            describe_maze(e.maze) | {"actions": e.actions, "cells": e.cells} for e in trial.episodes
+        ]
         for name, trial in trials.items()
     }
     results.write_json(episodes, out / "episodes.json")

@@ -29,7 +29,9 @@ GUARD = {"wrong among early exits": 0.10, "new errors": 0.05, "illegal among ear
 
 def head_layers(model: Model, shares: Sequence[float]) -> list[Layer]:
     """These shares of the depth, and the normed state."""
-    layers = sorted({max(1, int(model.n_layers * share + 0.5)) for share in shares} - {model.n_layers})
+    layers = sorted(
+        {max(1, int(model.n_layers * share + 0.5)) for share in shares} - {model.n_layers}
+    )
     if dtype_name(model.dtype) != "float32":
         raise InputError("Both protocols run in float32. Load the model with dtype='float32'.")
     return [*layers, "final"]
@@ -50,7 +52,10 @@ def run_study(
     layouts, out = layouts or actions.study_layouts(), Path(out)
     layers = head_layers(model, (0.25, 0.5, 0.75))
     about = {"protocol": "study", "model": model.name, "layers": layers}
-    every = [{"split": own.split, "states": [*map(evaluation.describe_maze, own.states)]} for own in layouts]
+    every = [
+        {"split": own.split, "states": [*map(evaluation.describe_maze, own.states)]}
+        for own in layouts
+    ]
     limits = {"tuning": TUNING, "guard": GUARD, "max_actions": actions.MAX_ACTIONS}
     protocol = about | limits | {"instructions": actions.INSTRUCTIONS, "layouts": every}
     evaluation.begin(out, protocol, overwrite=overwrite)
@@ -71,9 +76,14 @@ def run_study(
 
     states, mazes = (actions.states_of(layouts, split) for split in ("test", "episodes"))
     test = split_of(cache, "test")
-    trials, found = evaluation.try_gates(model, candidate, actions.state_example, test, states, mazes, batch=1)
+    trials, found = evaluation.try_gates(
+        model, candidate, actions.state_example, test, states, mazes, batch=1
+    )
     trials["bfs"] = evaluation.try_policy(actions.bfs_policy, states, mazes, batch=1)
-    found |= about | {"guard": checks.to_dict("records"), "deployed": "early" if accepted else "full"}
+    found |= about | {
+        "guard": checks.to_dict("records"),
+        "deployed": "early" if accepted else "full",
+    }
     verdict = "accepted it" if accepted else "rejected it, so the saved gate runs at full depth"
     note = f"The candidate is {found['gate']}. The guard {verdict}."
     if candidate.gate.threshold is None:
@@ -87,10 +97,21 @@ def _legal(cache: Cache) -> Tensor:
 
 
 def _counts(rows: Readouts, legal: Tensor, gate: Gate) -> dict[str, int]:
-    early, right, full = rows.exits(gate) < len(rows.depths) - 1, rows.right(gate), rows.right(Gate())
+    early, right, full = (
+        rows.exits(gate) < len(rows.depths) - 1,
+        rows.right(gate),
+        rows.right(Gate()),
+    )
     allowed = legal[torch.arange(len(legal)), rows.answers(gate)]
-    found = {"early": early, "wrong": early & ~right, "illegal": early & ~allowed, "new": full & ~right}
-    return {name: int(own.sum()) for name, own in found.items()} | {"lost": int(full.sum() - right.sum())}
+    found = {
+        "early": early,
+        "wrong": early & ~right,
+        "illegal": early & ~allowed,
+        "new": full & ~right,
+    }
+    return {name: int(own.sum()) for name, own in found.items()} | {
+        "lost": int(full.sum() - right.sum())
+    }
 
 
 def choose_gate(rows: Readouts, legal: Tensor) -> Gate:

@@ -101,7 +101,7 @@ def _carve(
         rooms.append(new)
         tips.pop(room, None)
         tips[new] = None
-    walls = frozenset(product(range(size), repeat=2)) - opened
+    walls = frozenset(product(range(size), range(size))) - opened
     return Maze(size, size, walls, path[0], path[-1])
 
 

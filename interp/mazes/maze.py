@@ -146,7 +146,9 @@ def looks_like_mazes(text: str) -> bool:
 def read_mazes(path: str | os.PathLike[str]) -> list[Maze]:
     """The mazes of a text file. Blank lines separate them, and a line of words is a title."""
     path = Path(path)
-    lines = ["" if re.search(r"[^\WSEse]{2}", line) else line for line in read_text(path).split("\n")]
+    lines = [
+        "" if re.search(r"[^\WSEse]{2}", line) else line for line in read_text(path).split("\n")
+    ]
     blocks = re.split(r"\n\s*\n", "\n".join(lines).strip())
     if sum(block.upper().count("S") for block in blocks) == 1:
         blocks = ["\n".join(blocks)]

@@ -1,11 +1,11 @@
-"""A navigator: linear heads on the tokens of the agent, its neighbours and the goal."""
+"""A navigator: linear heads on the tokens of the cells around the agent and the goal."""
 
 import os
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import permutations
+from itertools import permutations, product
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from interp.heads import Head
 from interp.mazes import actions, evaluation
 from interp.mazes.actions import ACTIONS, INSTRUCTIONS, Layout, Policy
 from interp.mazes.exit_study import head_layers, split_of
-from interp.mazes.maze import MOVES, TYPES, Cell, Maze, moved
+from interp.mazes.maze import TYPES, Cell, Maze
 from interp.models.model import Model
 from interp.predicting import Predictor
 from interp.probing import fit_probes
@@ -40,7 +40,7 @@ _CLASSES = sorted(ACTIONS.values())
 def navigator_layouts(
     episodes: Sequence[Maze], seed: int = 0, n_states: Mapping[str, int] = N_STATES
 ) -> list[Layout]:
-    """All 488 layouts split once, with `episodes` among the test's, and an episode for each test layout."""
+    """All 488 layouts, split once. Each test layout has an episode, the given ones first."""
     rng, every = random.Random(seed), actions.all_layouts()
     given = {maze.name for maze in episodes}
     if not given <= {maze.name for maze in every} or len(given) > N_LAYOUTS["test"]:
@@ -51,15 +51,22 @@ def navigator_layouts(
     layouts = [Layout("episodes", [maze]) for maze in episodes]
     for split, maze in zip(splits, every, strict=True):
         ends = rng.sample([*permutations(sorted(maze.distances), 2)], n_states[split])
-        layouts.append(Layout(split, [replace(maze, goal=goal, start=start) for goal, start in ends]))
+        layouts.append(
+            Layout(split, [replace(maze, goal=goal, start=start) for goal, start in ends])
+        )
         if split == "test" and maze.name not in given:
             layouts.append(Layout("episodes", [actions.farthest(layouts[-1].states[0])]))
     return layouts
 
 
 def read_cells(state: Maze) -> list[Cell | None]:
-    """The cells that the heads read: A, its four neighbours and G. None lies off the grid."""
-    cells = [state.start, *(moved(state.start, move) for move in MOVES), state.goal]
+    """The cells within two steps of A, then those within one of G. None lies off the grid."""
+    cells = [
+        (row + down, column + right)
+        for (row, column), reach in ((state.start, 2), (state.goal, 1))
+        for down, right in product(range(-reach, reach + 1), repeat=2)
+        if abs(down) + abs(right) <= reach
+    ]
     return [cell if state.contains(cell) else None for cell in cells]
 
 
@@ -85,7 +92,9 @@ def run_navigator(
     layouts, out = navigator_layouts(episodes, seed, n_states), Path(out)
     layers = head_layers(model, DEPTHS)
     about = {"protocol": "navigator", "model": model.name, "layers": layers}
-    splits = {name: [own.states[0].name for own in layouts if own.split == name] for name in N_LAYOUTS}
+    splits = {
+        name: [own.states[0].name for own in layouts if own.split == name] for name in N_LAYOUTS
+    }
     protocol = {"seed": seed, "n_states": dict(n_states), **TRAINING, "splits": splits}
     evaluation.begin(out, about | protocol | {"instructions": INSTRUCTIONS}, overwrite=overwrite)
 
@@ -93,19 +102,23 @@ def run_navigator(
     store = partial(capture, examples=examples, tokens="cells", pool="parts", overwrite=overwrite)
     fit = partial(fit_probes, target="move", pool="concat", baselines=False, **TRAINING)
     cache = store(model, layers=layers, out=out / "cache")
-    probes = fit(cache)
+    probes = fit(cache=cache)
     policy = certify_gate(probes, split_of(cache, "calibration"))
     policy.save(out / "gate")
     tune = readouts(policy.heads, probes.split[1])
     best = policy.heads[max(range(len(layers)), key=lambda n: int(tune.right(Gate(0.0, n)).sum()))]
     others: dict[str, Policy] = {f"layer {best.layer} alone": _live(model, best)}
     untrained = Model(replace(model.recipe, random_seed=seed), processor=model.processor)
-    head = fit(store(untrained, layers=[best.layer], out=out / "random-cache")).best
+    head = fit(cache=store(untrained, layers=[best.layer], out=out / "random-cache")).best
     others[f"random weights, layer {best.layer}"] = _live(untrained, head)
-    others |= _without_a_model(*(actions.states_of(layouts, name) for name in ("train", "tune")), seed)
+    others |= _without_a_model(
+        actions.states_of(layouts, "train"), actions.states_of(layouts, "tune"), seed
+    )
 
     states, mazes = (actions.states_of(layouts, split) for split in ("test", "episodes"))
-    trials, found = evaluation.try_gates(model, policy, cell_example, probes.split[2], states, mazes, batch=200)
+    trials, found = evaluation.try_gates(
+        model, policy, cell_example, probes.split[2], states, mazes, batch=200
+    )
     for name, other in (others | {"bfs": actions.bfs_policy}).items():
         trials[name] = evaluation.try_policy(other, states, mazes, batch=200)
     assert policy.certificate
@@ -113,9 +126,12 @@ def run_navigator(
     goals = [trials[name].counts["goals"] for name in ("early", *others)]
     adds = (
         "In goals, at the best fixed depth trained weights add {:+} to random ones, {:+} to the "
-        "same head on raw cells and {:+} to an MLP on the raw grid. The gate adds {:+} to that depth."
+        "same head on raw cells and {:+} to an MLP on the raw grid. "
+        "The gate adds {:+} to that depth."
     ).format(*(goals[1] - other for other in goals[2:]), goals[0] - goals[1])
-    return evaluation.finish(out, trials, found, [f"The gate is {found['gate']}.", str(policy.certificate), adds])
+    return evaluation.finish(
+        out, trials, found, [f"The gate is {found['gate']}.", str(policy.certificate), adds]
+    )
 
 
 def _live(model: Model, head: Head) -> Policy:
@@ -145,12 +161,16 @@ def _without_a_model(train: Sequence[Maze], tune: Sequence[Maze], seed: int) -> 
     mlp = _fit_mlp(_raw_grid(train).flatten(1), y, _raw_grid(tune).flatten(1), y_tune, seed)
     return {
         "linear on raw cells": lambda states: head.predict(_raw_cells(states)),
-        "MLP on the raw grid": lambda states: [_CLASSES[n] for n in mlp(_raw_grid(states).flatten(1)).argmax(1)],
+        "MLP on the raw grid": lambda states: [
+            _CLASSES[n] for n in mlp(_raw_grid(states).flatten(1)).argmax(1)
+        ],
     }
 
 
 @torch.enable_grad()
-def _fit_mlp(x: Tensor, y: Tensor, x_tune: Tensor, y_tune: Tensor, seed: int) -> Callable[[Tensor], Tensor]:
+def _fit_mlp(
+    x: Tensor, y: Tensor, x_tune: Tensor, y_tune: Tensor, seed: int
+) -> Callable[[Tensor], Tensor]:
     """Two hidden layers of 256, kept from the epoch with the least tuning loss."""
     nn, best = torch.nn, (torch.inf, {})  # type: ignore[var-annotated]
     with torch.random.fork_rng(devices=[]):

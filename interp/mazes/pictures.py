@@ -7,7 +7,7 @@ from interp.mazes.maze import Maze
 
 CELL = 40
 MARGIN = 32
-_COLOURS = {"wall": "black", "floor": "white", "start": (0, 170, 0), "goal": (220, 0, 0)}
+_COLOURS = {"wall": "black", "floor": "white", "start": "#00aa00", "goal": "#dc0000"}
 
 
 def cell_boxes(maze: Maze, *, axes: bool) -> Boxes:
@@ -21,7 +21,11 @@ def draw(maze: Maze, *, axes: bool = False) -> Image.Image:
     """40 pixels a cell. With `axes`, numbers fill a 32-pixel margin above and to the left."""
     boxes = cell_boxes(maze, axes=axes).int().tolist()
     image = Image.new("RGB", tuple(boxes[-1][2:]), "white")
-    pen, large, small = ImageDraw.Draw(image), ImageFont.load_default(26), ImageFont.load_default(16)
+    pen, large, small = (
+        ImageDraw.Draw(image),
+        ImageFont.load_default(26),
+        ImageFont.load_default(16),
+    )
     for cell, (x0, y0, x1, y1) in zip(maze.cells, boxes, strict=True):
         x, y = (x0 + x1) // 2, (y0 + y1) // 2
         pen.rectangle((x0, y0, x1 - 1, y1 - 1), fill=_COLOURS[maze.type(cell)])

@@ -54,7 +54,12 @@ def _as_json(maze: Maze, cells: Sequence[Cell], axes: bool) -> str:
 
 
 def _mark(condition: str, cause: str | None, reply: str, finished: bool, **read: Any) -> Mark:
-    return {"condition": condition, "correct": not cause, "cause": cause and refined(cause, reply, finished), **read}
+    return {
+        "condition": condition,
+        "correct": not cause,
+        "cause": cause and refined(cause, reply, finished),
+        **read,
+    }
 
 
 def _mark_path(condition: str, maze: Maze, answer: str, reply: str, finished: bool) -> list[Mark]:
@@ -63,10 +68,17 @@ def _mark_path(condition: str, maze: Maze, answer: str, reply: str, finished: bo
 
 
 def solve(mazes: Sequence[Maze]) -> Iterator[Question]:
-    for answer, (form, axes), maze in product(("moves", "runs"), (("text", None), ("image", True)), mazes):
+    for answer, (form, axes), maze in product(
+        ("moves", "runs"), (("text", None), ("image", True)), mazes
+    ):
         stretches = pairwise(corners(maze.path))
-        runs = "; ".join(f"{maze.optimal_moves(a)[0]} {_written(a)} -> {_written(b)}" for a, b in stretches)
-        known, name = f"FINAL ANSWER: {maze.solution if answer == 'moves' else runs}", f"solve-{form}-{answer}"
+        runs = "; ".join(
+            f"{maze.optimal_moves(a)[0]} {_written(a)} -> {_written(b)}" for a, b in stretches
+        )
+        known, name = (
+            f"FINAL ANSWER: {maze.solution if answer == 'moves' else runs}",
+            f"solve-{form}-{answer}",
+        )
         mark = partial(_mark_path, f"{form}, {answer}", maze, answer)
         yield Question(f"{name}-{maze.name}", maze, axes, name, known, mark, f"system-{form}")
 
@@ -99,7 +111,10 @@ def _mark_lookup(maze: Maze, reply: str, finished: bool) -> list[Mark]:
 def lookup(mazes: Sequence[Maze]) -> Iterator[Question]:
     for maze in mazes:
         cells, mark = lookup_cells(maze), partial(_mark_lookup, maze)
-        known, fill = "\n".join(maze.type(c).upper() for c in cells), {"cells": ", ".join(map(_written, cells))}
+        known, fill = (
+            "\n".join(maze.type(c).upper() for c in cells),
+            {"cells": ", ".join(map(_written, cells))},
+        )
         yield Question(f"lookup-{maze.name}", maze, True, "lookup", known, mark, fill=fill)
 
 
@@ -112,14 +127,25 @@ def _mark_size(condition: str, n: int, reply: str, finished: bool) -> list[Mark]
 def size(_: Sequence[Maze]) -> Iterator[Question]:
     for (condition, axes), n in product((("axes", True), ("no-axes", False)), (7, 9, 11, 13, 15)):
         maze = replace(generate(n, density=(0.25, 0.35)), name=f"{n}x{n}")
-        yield Question(f"size-{condition}-{n}", maze, axes, "size", maze.name, partial(_mark_size, condition, n))
+        yield Question(
+            f"size-{condition}-{n}",
+            maze,
+            axes,
+            "size",
+            maze.name,
+            partial(_mark_size, condition, n),
+        )
 
 
-def _mark_point(condition: str, maze: Maze, axes: bool, cell: Cell, reply: str, finished: bool) -> list[Mark]:
+def _mark_point(
+    condition: str, maze: Maze, axes: bool, cell: Cell, reply: str, finished: bool
+) -> list[Mark]:
     found = reading.points(answer_of(reply))
     said = point_cell(maze, found[0], axes=axes) if found else None
     miss = "no answer" if not said else "wrong cell" if maze.contains(said) else "off the grid"
-    return [_mark(condition, None if said == cell else miss, reply, finished, asked=cell, said=said)]
+    return [
+        _mark(condition, None if said == cell else miss, reply, finished, asked=cell, said=said)
+    ]
 
 
 def pointing(mazes: Sequence[Maze]) -> Iterator[Question]:
@@ -130,9 +156,24 @@ def pointing(mazes: Sequence[Maze]) -> Iterator[Question]:
         asked += [("cell", "coordinate, axes", True, cell) for cell in named]
         asked += [("cell", "coordinate, no-axes", False, cell) for cell in named]
         for number, (kind, condition, axes, cell) in enumerate(asked):
-            fill = {"target": "S" if cell == maze.start else "E"} if kind == "marker" else {"cell": _written(cell)}
-            known, mark = _as_json(maze, [cell], axes), partial(_mark_point, condition, maze, axes, cell)
-            yield Question(f"pointing-{maze.name}-{number}", maze, axes, f"point-{kind}", known, mark, fill=fill)
+            fill = (
+                {"target": "S" if cell == maze.start else "E"}
+                if kind == "marker"
+                else {"cell": _written(cell)}
+            )
+            known, mark = (
+                _as_json(maze, [cell], axes),
+                partial(_mark_point, condition, maze, axes, cell),
+            )
+            yield Question(
+                f"pointing-{maze.name}-{number}",
+                maze,
+                axes,
+                f"point-{kind}",
+                known,
+                mark,
+                fill=fill,
+            )
 
 
 def _mark_polyline(maze: Maze, reply: str, finished: bool) -> list[Mark]:
@@ -144,20 +185,36 @@ def _mark_polyline(maze: Maze, reply: str, finished: bool) -> list[Mark]:
         "ended at E": missing or (None if cells[-1] == maze.goal else "wrong cell"),
     }
     (solved,) = _mark_path("solved", maze, "polyline", reply, finished)
-    return [*(_mark(*found, reply, finished) for found in causes.items()), solved | {"points": cells}]
+    return [
+        *(_mark(*found, reply, finished) for found in causes.items()),
+        solved | {"points": cells},
+    ]
 
 
 def polyline(mazes: Sequence[Maze]) -> Iterator[Question]:
     for maze in mazes:
         known = _as_json(maze, corners(maze.path), True)
-        yield Question(f"polyline-{maze.name}", maze, True, "polyline", known, partial(_mark_polyline, maze))
+        yield Question(
+            f"polyline-{maze.name}", maze, True, "polyline", known, partial(_mark_polyline, maze)
+        )
 
 
 EXPERIMENTS = {make.__name__: make for make in (solve, minimal, lookup, size, pointing, polyline)}
 PUBLISHED = {
-    "solve": {"text, moves": "4/12", "image, moves": "1/12", "text, runs": "3/12", "image, runs": "1/12"},
+    "solve": {
+        "text, moves": "4/12",
+        "image, moves": "1/12",
+        "text, runs": "3/12",
+        "image, runs": "1/12",
+    },
     "minimal": {"text": "0/12", "image": "0/12"},
-    "lookup": {"start": "12/12", "goal": "8/12", "floor": "24/36", "wall": "23/36", "overall": "67/96"},
+    "lookup": {
+        "start": "12/12",
+        "goal": "8/12",
+        "floor": "24/36",
+        "wall": "23/36",
+        "overall": "67/96",
+    },
     "size": {"axes": "5/5", "no-axes": "5/5", "overall": "10/10"},
     "pointing": {
         "S or E, no-axes": "4/6",
@@ -165,6 +222,11 @@ PUBLISHED = {
         "coordinate, no-axes": "0/12",
         "overall": "5/30",
     },
-    "polyline": {"returned JSON": "3/3", "started at S": "3/3", "ended at E": "0/3", "solved": "0/3"},
+    "polyline": {
+        "returned JSON": "3/3",
+        "started at S": "3/3",
+        "ended at E": "0/3",
+        "solved": "0/3",
+    },
 }
 """The study's counts for Qwen3.5-4B, on its own mazes and prompts. It also orders our tables."""

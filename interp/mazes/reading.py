@@ -34,7 +34,9 @@ _SPOKEN = re.compile(
     re.I,
 )
 _NUMBER = r"(-?\d{1,9}(?:\.\d{1,20})?)"
-_POINT = re.compile(rf"\[\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\]|\bx\W{{1,4}}{_NUMBER}\W{{1,20}}y\W{{1,4}}{_NUMBER}")
+_POINT = re.compile(
+    rf"\[\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\]|\bx\W{{1,4}}{_NUMBER}\W{{1,20}}y\W{{1,4}}{_NUMBER}"
+)
 _TYPES = {"wall": "wall", "floor": "floor", "open": "floor", "corridor": "floor", "start": "start"}
 _TYPES |= {"s": "start", "goal": "goal", "e": "goal", "end": "goal", "exit": "goal"}
 _TYPE = re.compile(rf"(?<![\w'\u2019])({'|'.join(_TYPES)})\b(?: floor\b| \([se]\))?", re.I)
@@ -42,7 +44,9 @@ _TYPE = re.compile(rf"(?<![\w'\u2019])({'|'.join(_TYPES)})\b(?: floor\b| \([se]\
 
 def _plain(text: str) -> str:
     """Without markdown, LaTeX wrappers and the numbers of a list."""
-    text = re.sub(r"```\w*\n|\\(?:boxed|text\w{0,2}|mathrm|rightarrow|to)\b|</?[a-z]{4,12}>", " ", text)
+    text = re.sub(
+        r"```\w*\n|\\(?:boxed|text\w{0,2}|mathrm|rightarrow|to)\b|</?[a-z]{4,12}>", " ", text
+    )
     text = re.sub(r"(?im)^[ \t]{0,8}(?:step )?\d{1,4}[.):](?=\s)", "", text)
     return re.sub(r"[*_`$]", "", text)
 
@@ -50,7 +54,9 @@ def _plain(text: str) -> str:
 def final_answer(text: str) -> str | None:
     """The paragraph after the last FINAL ANSWER."""
     ends = [found.end() for found in _FINAL.finditer(text)]
-    return re.split(r"\n[ \t\r]*\n", _plain(text[ends[-1] :]).strip(), maxsplit=1)[0] if ends else None
+    return (
+        re.split(r"\n[ \t\r]*\n", _plain(text[ends[-1] :]).strip(), maxsplit=1)[0] if ends else None
+    )
 
 
 def listed_moves(text: str) -> str:
@@ -84,14 +90,15 @@ def cells(text: str) -> list[Cell]:
 def listed_runs(text: str) -> list[Run]:
     """Stretches such as `R (1,1) -> (1,5)`, with any arrow or none, up to any prose after them."""
     runs: list[Run] = [(None, [])]
-    pattern = rf"{_CELL.pattern}|\b(?P<way>[udlr]|{'|'.join(_WORDS)})\b|(?P<end>[;\n])|(?P<prose>[a-z]{{3,}})"
+    way = rf"\b(?P<way>[udlr]|{'|'.join(_WORDS)})\b"
+    pattern = rf"{_CELL.pattern}|{way}|(?P<end>[;\n])|(?P<prose>[a-z]{{3,}})"
     for found in re.finditer(pattern, text, re.I | re.A):
         if found["prose"] and found["prose"].lower() not in ("from", "then", "and", "run", "move"):
             if any(own for _, own in runs):
                 break
         elif found["way"] or found["end"]:
-            way = found["way"] and _WORDS.get(found["way"].lower(), found["way"].upper())
-            runs.append((way, []))
+            word = found["way"] or ""
+            runs.append((_WORDS.get(word.lower(), word.upper()) or None, []))
         elif found[1]:
             runs[-1][1].append((int(found[1]), int(found[2])))
     return [run for run in runs if run[1]]
@@ -118,13 +125,15 @@ def prose_path(text: str, start: Cell) -> str | list[Cell]:
 def points(text: str) -> list[tuple[float, float]]:
     """The (x, y) pairs of the last block that has any. JSON may be broken or cut off."""
     blocks = [_POINT.findall(block) for block in (final_answer(text) or text).split("```")]
-    found = next((block for block in reversed(blocks) if block), [])
+    found: list[tuple[str, ...]] = next((block for block in reversed(blocks) if block), [])
     return [(float(a or c), float(b or d)) for a, b, c, d in found]
 
 
 def cell_types(text: str, asked: list[Cell]) -> list[str | None]:
-    """An answer for each asked cell: by its coordinates if the reply repeats them, else in order."""
-    text = re.sub(r"(?i)wall, floor, start,? (?:or|and) goal", "", final_answer(text) or _plain(text))
+    """For each asked cell: by its coordinates if the reply repeats them, else in order."""
+    text = re.sub(
+        r"(?i)wall, floor, start,? (?:or|and) goal", "", final_answer(text) or _plain(text)
+    )
     first, *rest = _CELL.split(text)
     named = {
         (int(row), int(column)): _TYPES.get(word[1].lower())

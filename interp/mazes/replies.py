@@ -21,12 +21,18 @@ Replies = dict[str, tuple[str, bool]]
 """By question: the reply, and whether it ended by itself."""
 
 
-def ask(model: Any, examples: Sequence[Example], out: Path, *, max_new_tokens: int, overwrite: bool) -> Replies:
+def ask(
+    model: Any, examples: Sequence[Example], out: Path, *, max_new_tokens: int, overwrite: bool
+) -> Replies:
     """Generate what replies.jsonl does not hold yet, appending each reply as it ends."""
     from interp.generation import replies
 
     out.mkdir(parents=True, exist_ok=True)
-    settings = {**model.settings(), "max_new_tokens": max_new_tokens, "thinking": examples[0].thinking}
+    settings = {
+        **model.settings(),
+        "max_new_tokens": max_new_tokens,
+        "thinking": examples[0].thinking,
+    }
     keys = {e.id: digest(e.prompt, e.system, e.image and e.image.tobytes()) for e in examples}  # type: ignore[union-attr]
     path = out / "replies.jsonl"
     try:
@@ -36,19 +42,26 @@ def ask(model: Any, examples: Sequence[Example], out: Path, *, max_new_tokens: i
             new = replies(model, left, max_new_tokens=max_new_tokens) if left else ()
             with path.open("a") as file:
                 for example in tqdm(new, "Generating", len(left), disable=not left):
-                    reply = example.reply
+                    reply: Any = example.reply
                     line = {"id": example.id, "reply": reply.text, "finished": reply.finished}
-                    saved[example.id] = line | {"key": keys[example.id], "token_ids": reply.token_ids}
+                    saved[example.id] = line | {
+                        "key": keys[example.id],
+                        "token_ids": reply.token_ids,
+                    }
                     print(json.dumps(saved[example.id]), file=file, flush=True)
     except Timeout:
-        raise InputError(f"Another process is writing {path}. Wait, or choose another folder.") from None
+        raise InputError(
+            f"Another process is writing {path}. Wait, or choose another folder."
+        ) from None
     return {id: (saved[id]["reply"], saved[id]["finished"]) for id in keys}
 
 
 def _resume(path: Path, settings: dict[str, Any], overwrite: bool) -> list[dict[str, Any]]:
     note = path.with_name("settings.json")
     if path.exists() and path.stat().st_size:
-        changes = differences(json.loads(note.read_bytes()), settings) if note.exists() else ["origin"]
+        changes = (
+            differences(json.loads(note.read_bytes()), settings) if note.exists() else ["origin"]
+        )
         if changes and not overwrite:
             raise InputError(
                 f"{path} holds replies with different {'; '.join(changes)}. "
@@ -71,7 +84,9 @@ def read_replies(path: Path, known_ids: Mapping[str, object]) -> Replies:
             if "id" not in fields or not isinstance(fields.get("reply"), str):
                 raise InputError("It needs an id, and a reply as text.")
             if (id := ids.get(str(fields["id"]).strip().lower())) is None:
-                raise InputError(f"No question has the id {fields['id']!r}. Ids are like {listed(known_ids, 2)}.")
+                raise InputError(
+                    f"No question has the id {fields['id']!r}. Ids are like {listed(known_ids, 2)}."
+                )
             # Our own log keeps the reply to a prompt that has since been replaced.
             if id in found and "key" not in fields:
                 raise InputError(f"It is a second reply to {id!r}. Keep one.")

@@ -34,7 +34,9 @@ def score(
     if answer not in ANSWERS:
         raise InputError(f"There is no answer format {answer!r}. Use {listed(ANSWERS)}.")
     found = _read(maze, answer_of(reply), answer, axes)
-    moves = list(islice(found if isinstance(found, str) else _join(maze.start, found), reading.MAX_MOVES))
+    moves = list(
+        islice(found if isinstance(found, str) else _join(maze.start, found), reading.MAX_MOVES)
+    )
     joined = None not in moves
     path = list(accumulate([move for move in moves if move], moved, initial=maze.start))
     cause = "no answer" if not found else "stopped short" if joined else _DISCONNECTED
@@ -95,14 +97,19 @@ def _size(maze: Maze, axes: bool) -> tuple[int, int]:
 
 
 def point_cell(maze: Maze, point: Sequence[float], *, axes: bool = True) -> Cell:
-    """The cell under (x, y), given from 0 to 1000 over the whole picture. It may be off the grid."""
-    x, y = (value / 1000 * side - MARGIN * axes for value, side in zip(point, _size(maze, axes), strict=True))
+    """The cell under (x, y), from 0 to 1000 over the whole picture. It may be off the grid."""
+    x, y = (
+        value / 1000 * side - MARGIN * axes
+        for value, side in zip(point, _size(maze, axes), strict=True)
+    )
     return int(y // CELL), int(x // CELL)
 
 
 def cell_point(maze: Maze, cell: Cell, *, axes: bool = True) -> list[int]:
     pixels = (MARGIN * axes + CELL * (index + 0.5) for index in cell[::-1])
-    return [round(1000 * value / side) for value, side in zip(pixels, _size(maze, axes), strict=True)]
+    return [
+        round(1000 * value / side) for value, side in zip(pixels, _size(maze, axes), strict=True)
+    ]
 
 
 def corners(path: Iterable[Cell]) -> list[Cell]:

@@ -69,7 +69,7 @@ def processor_options(model_type: str) -> dict[str, Any]:
 
 
 def pair(maze: Maze, cell: Cell | None = None) -> tuple[Example, Example, tuple[str, str]]:
-    """Two pictures that differ in one cell, wall then floor, a question about it, and its answers."""
+    """Two pictures that differ in one cell, wall then floor, asked about; and the answers."""
     cell = cell or maze.path[len(maze.path) // 2]
     if not maze.contains(cell) or cell in (maze.start, maze.goal):
         raise InputError(f"Choose a wall or floor cell of the maze, not {cell}.")

@@ -176,7 +176,7 @@ def load_model(
     `processor_options` are settings of its image processor. With `random_seed` the architecture
     gets freshly initialised weights, as a control.
     """
-    module = model if isinstance(model, torch.nn.Module) else None
+    module: Any = model if isinstance(model, torch.nn.Module) else None
     name = os.fspath(model) if module is None else module.config.name_or_path
     options = dict(processor_options or {})
     recipe = Recipe(

@@ -37,7 +37,9 @@ def weight_files(name: str, revision: str | None) -> list[Path]:
 
 
 def files_id(files: list[Path], config_file: Path) -> str:
-    return digest([_sha256(file) for file in files], _behaviour(json.loads(config_file.read_bytes())))
+    return digest(
+        [_sha256(file) for file in files], _behaviour(json.loads(config_file.read_bytes()))
+    )
 
 
 def tensors_id(module: Any) -> str:

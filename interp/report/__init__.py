@@ -32,8 +32,8 @@ class Report:
         Path(path).write_text(self.html, encoding="utf-8", errors="replace")
 
     def _repr_html_(self) -> str:
-        style = "width:100%;height:900px;border:0"
-        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+        frame = 'sandbox="allow-scripts" style="width:100%;height:900px;border:0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
 def make_report(run: Cache | str | os.PathLike[str], *, n_images: int = 6) -> Report:
@@ -42,18 +42,25 @@ def make_report(run: Cache | str | os.PathLike[str], *, n_images: int = 6) -> Re
     The explorer shows `run` if that is a cache, and else the newest cache with images below it.
     """
     folder = run.folder if isinstance(run, Cache) else Path(run)
-    caches, notes = [open_cache(run)] if isinstance(run, Cache) or (folder / MANIFEST).exists() else [], []
+    caches, notes = (
+        [open_cache(run)] if isinstance(run, Cache) or (folder / MANIFEST).exists() else [],
+        [],
+    )
     for path in sorted(_below(folder, MANIFEST), key=lambda path: -path.stat().st_mtime):
         try:
             caches += [open_cache(path.parent)] if path.parent != folder else []
         except CacheError:
-            notes.append(f"{path.parent.relative_to(folder)} is left out: it is not a finished cache.")
+            notes.append(
+                f"{path.parent.relative_to(folder)} is left out: it is not a finished cache."
+            )
     sections = []
     for path in _below(folder, results.ABOUT):
         about, name = json.loads(path.read_bytes()), path.parent.relative_to(folder).as_posix()
         around = [cache for cache in caches if cache.folder in path.absolute().parents]
         if about.get("cache") and around and about["cache"] not in map(results.fingerprint, caches):
-            notes.append(f"{name} is left out: its cache has changed since. Run that analysis again.")
+            notes.append(
+                f"{name} is left out: its cache has changed since. Run that analysis again."
+            )
         elif "figures" in about:
             sections.append(_section(path.parent, name, about))
     if not caches and not sections:
@@ -80,8 +87,12 @@ def _below(folder: Path, name: str) -> list[Path]:
 
 def _section(folder: Path, name: str, about: dict[str, Any]) -> dict[str, Any]:
     def table(stem: str) -> dict[str, Any]:
-        found = pd.read_csv(folder / f"{Path(stem).name}.csv", keep_default_na=False, na_values=[""])
-        rows = [[_cell(value) for value in row] for row in found.head(_MAX_ROWS).itertuples(index=False)]
+        found = pd.read_csv(
+            folder / f"{Path(stem).name}.csv", keep_default_na=False, na_values=[""]
+        )
+        rows = [
+            [_cell(value) for value in row] for row in found.head(_MAX_ROWS).itertuples(index=False)
+        ]
         title = stem + f" (the first {_MAX_ROWS} of {len(found)} rows)" * (len(found) > _MAX_ROWS)
         return {"name": title, "columns": list(found), "rows": rows}
 
@@ -105,9 +116,12 @@ def _provenance(cache: Cache) -> dict[str, str]:
         "Revision": info["revision"] or "not from the hub",
         "Weights hash": settings["weights"],
         "Computed in": f"{settings['dtype']} on {info['device']}",
-        "Examples": f"{len(cache):,} in {len({record.group for record in cache.examples}):,} groups",
-        "Tokens": f"{settings['tokens']}" + f", pooled by {settings['pool']}" * bool(settings["pool"]),
-        "Layers": "; ".join(f"{site} {describe(layers)}" for site, layers in settings["layers"].items()),
+        "Examples": f"{len(cache):,} in {len({r.group for r in cache.examples}):,} groups",
+        "Tokens": f"{settings['tokens']}"
+        + f", pooled by {settings['pool']}" * bool(settings["pool"]),
+        "Layers": "; ".join(
+            f"{site} {describe(layers)}" for site, layers in settings["layers"].items()
+        ),
         "Image processor": json.dumps(settings["preprocessing"]),
         "Libraries": ", ".join(f"{name} {version}" for name, version in info["versions"].items()),
     }

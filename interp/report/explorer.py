@@ -19,9 +19,13 @@ MAX_REGIONS = 2048
 def explorer_data(cache: Cache, n_images: int) -> dict[str, Any] | None:
     """Examples spread evenly through the cache. Without regions, the visual tokens stand in."""
     by_region = cache.has_region_vectors
-    if not by_region and (cache.settings["pool"] or cache.settings["tokens"] not in ("image", "all")):
+    if not by_region and (
+        cache.settings["pool"] or cache.settings["tokens"] not in ("image", "all")
+    ):
         return None
-    usable = [r for r in cache.examples if (r.regions if by_region else r.images and r.images[0]["tiles"])]
+    usable = [
+        r for r in cache.examples if (r.regions if by_region else r.images and r.images[0]["tiles"])
+    ]
     at = np.unique(np.linspace(0, len(usable) - 1, max(0, min(n_images, len(usable)))).round())
     items = [_item(cache, usable[int(n)], by_region, _BUDGET_BYTES // len(at)) for n in at]
     return {"cache": cache.folder.name, "items": items} if items else None
@@ -35,7 +39,9 @@ def _item(cache: Cache, record: Record, by_region: bool, budget: int) -> dict[st
     on_image = rows[table["image"].to_numpy()[rows] == image]
     rows = on_image[:MAX_REGIONS]
     n_layers = np.clip(budget // (len(rows) * (len(rows) + 1) // 2), 1, len(cache.layers))
-    layers = [cache.layers[int(n)] for n in np.linspace(len(cache.layers) - 1, 0, n_layers).round()[::-1]]
+    layers = [
+        cache.layers[int(n)] for n in np.linspace(len(cache.layers) - 1, 0, n_layers).round()[::-1]
+    ]
     tokens = part.table() if not cache.settings["pool"] else table[:0]
     tokens = tokens.iloc[tile_tokens(tokens)]
     labels = record.region_labels.items() if by_region else ()

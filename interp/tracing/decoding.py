@@ -53,7 +53,9 @@ class _Replies:
         mask = (behind >= 0) & (behind < window) if window else behind >= 0
         # Heads that share keys stand in for the queries of one head, so the keys are read once.
         grouped = q.unflatten(1, (k.shape[1], -1))
-        output = attention(grouped, keys, values, mask=mask[:, None, None], scale=scale, causal=False)
+        output = attention(
+            grouped, keys, values, mask=mask[:, None, None], scale=scale, causal=False
+        )
         return output.flatten(1, 2)
 
     def recur(self, layer: int, x: Tensor, step: Recurrence) -> Tensor:

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from nnsight import NNsight
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from interp.edits import Edit
 from interp.errors import InputError
@@ -16,6 +17,8 @@ from interp.models.families import FINAL_NORMS, site_name
 from interp.models.model import Model
 from interp.tracing.twin import make_twin, shared_parts
 
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN, which builds a plan for each new shape, and a tree's shapes seldom repeat."""
 Changes = Sequence[tuple[Edit, Tensor, Tensor]]
 """Edits in order, each with the tokens that it acts on and their places among those it chose."""
 
@@ -60,7 +63,7 @@ class Engine:
     @torch.no_grad()
     def trace(self, target: Any, inputs: dict[str, Any], visit: Visit) -> Tensor:
         """Run `target`, the decoder or a module around it, until the last tap."""
-        with target.trace(**inputs) as tracer:
+        with sdpa_kernel(_ATTENTION), target.trace(**inputs) as tracer:
             self._visit(visit)
             tracer.stop()
         self.blocks_run = visit.blocks_run
@@ -111,7 +114,11 @@ class Engine:
         """The vocabulary head on normed states, for all tokens or for a few."""
         head, config = self.twin.get_output_embeddings(), self.twin.config.get_text_config()
         final = final.to(self.twin.device, self.twin.dtype)
-        if token_ids is None or type(head).__name__ not in ("Linear", "_Linear") or head.weight.is_meta:
+        if (
+            token_ids is None
+            or type(head).__name__ not in ("Linear", "_Linear")
+            or head.weight.is_meta
+        ):
             logits = head(final).float()[..., slice(None) if token_ids is None else list(token_ids)]
         else:
             logits = final.float() @ head.weight[list(token_ids)].to(final.device).float().T

@@ -13,7 +13,7 @@ _FEW_ROWS = 384
 
 
 def _emulated(x: Tensor) -> bool:
-    """Without bfloat16 instructions, float32 products rounded afterwards are several times faster."""
+    """Without bfloat16 instructions, it is several times faster to round float32 products."""
     return x.is_cpu and x.dtype == torch.bfloat16 and not _NATIVE_BFLOAT16
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,14 +40,14 @@ class Runner:
         self.engine = engine_of(self.model)
         self.tower = Tower(self.engine, encoder)
         self.budget = _CPU_TOKENS if self.model.device.type == "cpu" else _GPU_TOKENS
-        recurrent = "linear_attention" in (getattr(self.model.text_config, "layer_types", 0) or ())
+        recurrent = "linear_attention" in (getattr(self.model.text_config, "layer_types", ()) or ())
         self._fork_cost = _FORK_TOKENS if recurrent else 0
         self.n_tokens_run = 0
 
-    def read(self, requests: Sequence[Request], taps: Sequence[Tap], **how: object) -> list[Tensor]:
+    def read(self, requests: Sequence[Request], taps: Sequence[Tap], **how: Any) -> list[Tensor]:
         """Each request's rows as [tap, row, d], in the order asked."""
-        found = {}
-        for done, rows in self.run(requests, taps, **how):  # type: ignore[arg-type]
+        found: dict[int, Tensor] = {}
+        for done, rows in self.run(requests, taps, **how):
             parts = rows.split([len(requests[index].rows) for index in done], dim=1)
             found.update(zip(done, parts, strict=True))
         return [found[index] for index in range(len(requests))]
@@ -116,7 +117,9 @@ class Runner:
             ahead = {b.index: h for r, b in work if (h := horizon(model, r.prompt)) is not None}
             tree = Tree(branches, memory, keep=keep, forks=forks, horizons=ahead)
             own = wanted[wanted.searchsorted(first) : wanted.searchsorted(last, "right")]
-            visit = Visit(taps, torch.from_numpy(own - first).to(device), packing.changes(work, first))
+            visit = Visit(
+                taps, torch.from_numpy(own - first).to(device), packing.changes(work, first)
+            )
             if start:
                 visit.start, visit.resume = start, packing.resumed(work)
             inputs = packing.decoder_inputs(model, engine, tower, work, first)

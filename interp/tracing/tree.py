@@ -150,7 +150,9 @@ class Tree:
             lengths = self._on(x, ("n", n), lambda: np.array([*map(len, lines)]))  # noqa: B023
             before = None
             if parents[0] >= 0:
-                before = tuple(map(torch.stack, zip(*map(states.__getitem__, parents), strict=True)))
+                before = tuple(
+                    map(torch.stack, zip(*map(states.__getitem__, parents), strict=True))
+                )
             output, after = step(x[rows], lengths, before)
             outputs += [output[row, : len(line)] for row, line in enumerate(lines)]
             for row, line in enumerate(lines):

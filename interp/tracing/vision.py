@@ -49,7 +49,9 @@ class Tower:
         """For each view [token, 1 + deep, d]: its embeddings, then what later blocks are given."""
         pixels = self._take([picture for picture, _ in views])
         wanted = [pixels[picture.digest][view] for picture, view in views]
-        missing = [(name, inputs) for name, inputs in dict(wanted).items() if name not in self._kept]
+        missing = [
+            (name, inputs) for name, inputs in dict(wanted).items() if name not in self._kept
+        ]
         for start in range(0, len(missing), self.n_at_once):
             names, inputs = zip(*missing[start : start + self.n_at_once], strict=True)
             output = self._engine.base._module.get_image_features(

@@ -1,0 +1,1 @@
+"""Speed beside peers, as ratios from one run. See docs/performance.md."""

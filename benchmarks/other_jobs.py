@@ -1,0 +1,290 @@
+"""Everything but capture: analyses, generation, patching, early exit, the store and start-up."""
+
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+
+import interp
+import probes
+from benchmarks import peers
+from benchmarks.capture_jobs import shared
+from benchmarks.timing import Result, timed
+from interp.geometry import area_weights
+from interp.mazes import actions
+from interp.mazes.exit_study import head_layers
+from probes.tuning import PENALTIES
+from tests import checkpoints
+
+
+def _wide_cache(n_images):
+    """A real cache of 33 x 289 x 2560 in bfloat16 an image, from 32 blocks with tiny insides."""
+    import transformers as tf
+
+    with tempfile.TemporaryDirectory() as folder:
+        tiny = interp.load_model(checkpoints.write("qwen3_vl", Path(folder)))
+        settings = tiny.config.to_dict()
+    sizes = {
+        "hidden_size": 2560,
+        "intermediate_size": 8,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+    }
+    settings["text_config"] |= sizes | {"num_hidden_layers": 32}
+    settings["vision_config"]["out_hidden_size"] = 2560
+    module = tf.AutoModelForImageTextToText.from_config(
+        tf.Qwen3VLConfig(**settings), dtype=torch.bfloat16
+    )
+    examples = interp.mazes.examples(interp.mazes.graded(n_images), conditions=["axes"])
+    labelled = (
+        replace(e, system=None, labels={"condition": n % 2}) for n, e in enumerate(examples)
+    )
+    return interp.capture(
+        interp.load_model(module, processor=tiny.processor),
+        labelled,
+        layers=range(33),
+        progress=False,
+    )
+
+
+def _pairwise(cache):
+    """The study's means from each condition's whole cosine matrix, with masks made once."""
+    found = []
+    for condition in (0, 1):
+        part = cache.select(lambda record, own=condition: record.labels["condition"] == own)
+        ids, table = [record.id for record in part.examples], part.table(pool="regions")
+        weights = area_weights(part.region_boxes(ids[0]), part.token_boxes(ids[0]))
+        kind = torch.tensor([interp.mazes.maze.TYPES.index(name) for name in table["type"]])
+        n, cell = len(ids), torch.tensor(table[["row", "column"]].to_numpy(float))
+        steps, maze = torch.cdist(cell, cell, p=1), torch.arange(n).repeat_interleave(169)
+        bins = torch.bucketize(steps, torch.tensor([0.5, 1.5, 3.5, 6.5]))
+        codes = ((((maze[:, None] * n + maze) * 4 + kind[:, None]) * 4 + kind) * 5 + bins).flatten()
+        counts = torch.bincount(codes, minlength=n * n * 80).view(n, n, 4, 4, 5)
+        for layer in part.layers:
+            unit = F.normalize(weights @ part.vectors(layer).view(n, 289, -1), dim=-1).flatten(0, 1)
+            sums = torch.bincount(codes, (unit @ unit.T).flatten(), n * n * 80).view(counts.shape)
+            found.append(
+                float((sums[:, :, 0, 1].sum(-1) / counts[:, :, 0, 1].sum(-1)).diagonal().mean())
+            )
+    return found
+
+
+def similarity(options):
+    large = _wide_cache(240)
+    small, curves = (
+        large.select(record.id for record in large.examples[:24]),
+        partial(interp.similarity_curves, progress=False),
+    )
+    ours, table = timed(lambda: curves(small, controls=False), 2)
+    theirs, expected = timed(lambda: _pairwise(small))
+    assert np.allclose(table.query("measure == 'wall-floor'")["value"], expected, atol=1e-3)
+    notes = [f"with all controls {timed(lambda: curves(small))[0]:.1f} s"]
+    notes.append(f"240 images {timed(lambda: curves(large, controls=False))[0]:.1f} s")
+    return Result(ours, {"pairwise matrices": theirs}, notes)
+
+
+def heads(model, options):
+    """Logistic heads for 31 layers and six penalties, on real activations of 2,004 states."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import log_loss
+    from sklearn.preprocessing import StandardScaler
+
+    examples = shared(2004)[0]
+    cache = interp.capture(model, examples, layers=[*range(1, 31), "final"], progress=False)
+    x = torch.stack([cache.vectors(layer) for layer in cache.layers])
+    y = np.unique([example.labels["move"][0] for example in examples], return_inverse=True)[1]
+
+    def ours():
+        fit = partial(
+            probes.fit_logistic,
+            y=F.one_hot(torch.tensor(y)).float(),
+            penalties=torch.tensor(PENALTIES),
+        )
+        return torch.cat(
+            [
+                torch.cat([w, b[..., None]], -1)
+                for w, b in (fit(probes.Design(own)) for own in x.split(4))
+            ]
+        )
+
+    def theirs():
+        scaled = map(StandardScaler().fit_transform, x.numpy())
+        return [
+            [LogisticRegression(C=1 / (len(y) * p), max_iter=2000).fit(z, y) for p in PENALTIES]
+            for z in scaled
+        ]
+
+    (our_time, fitted), (their_time, estimators) = timed(ours), timed(theirs)
+    gaps = []
+    for own, found, expected in zip(x, fitted, estimators, strict=True):
+        scaler = StandardScaler().fit(own)
+        for penalty, weight, estimator in zip(PENALTIES, found.double(), expected, strict=True):
+            p = (own.double() @ weight[:, :-1].T + weight[:, -1]).softmax(1)
+            loss = (
+                log_loss(y, p) + penalty / 2 * ((weight[:, :-1].numpy() * scaler.scale_) ** 2).sum()
+            )
+            gaps.append(
+                loss
+                - log_loss(y, estimator.predict_proba(scaler.transform(own)))
+                - penalty / 2 * (estimator.coef_**2).sum()
+            )
+    return Result(
+        our_time,
+        {"scikit-learn": their_time},
+        [f"our loss minus theirs {min(gaps):.0e} to {max(gaps):.0e}"],
+    )
+
+
+def generation(model, options):
+    examples = [
+        interp.Example(n, f"Write a long story about {n + 2} foxes and a maze.") for n in range(24)
+    ]
+    module = peers.own_copy(model, "hooks")
+
+    def stock(size):
+        texts, settings = (
+            peers.texts_of(model, examples),
+            {"do_sample": False, "max_new_tokens": 64},
+        )
+        parts = (texts[start : start + size] for start in range(0, 24, size))
+        inputs = (
+            model.tokenizer(own, padding=True, padding_side="left", return_tensors="pt").to(
+                model.device
+            )
+            for own in parts
+        )
+        return [
+            tuple(row)
+            for own in inputs
+            for row in module.generate(**own, **settings)[:, own["input_ids"].shape[1] :].tolist()
+        ]
+
+    interp.generate(model, examples, max_new_tokens=2, progress=False)
+    ours, replied = timed(
+        lambda: interp.generate(model, examples, max_new_tokens=64, progress=False)
+    )
+    theirs, expected = timed(lambda: stock(1))
+    n_same = sum(e.reply.token_ids == own for e, own in zip(replied, expected, strict=True))
+    notes = [
+        f"{n_same} of 24 replies identical",
+        f"transformers in one batch {timed(lambda: stock(24))[0]:.2f} s",
+    ]
+    return Result(ours, {"generate, one at a time": theirs}, notes)
+
+
+@torch.no_grad()
+def patching(model, options):
+    """Every layer and position. TransformerLens batches the positions, and unembeds two tokens."""
+    text = "Then, Mary and John went to the old store by the river, and {} gave a cold drink to"
+    source, into = (interp.Example(name, text.format(name)) for name in ("John", "Mary"))
+    clean, corrupt = (
+        model.tokenizer(e.prompt, return_tensors="pt")["input_ids"].to(model.device)
+        for e in (source, into)
+    )
+    bridge, every = peers.bridge(model), torch.arange(clean.shape[1])
+    module = model.loaded()
+    direction = -module.lm_head.weight[model.tokenizer(" Mary John")["input_ids"]].diff(dim=0)[0]
+
+    def theirs():
+        _, cached = bridge.run_with_cache(clean, names_filter=lambda name: "resid_pre" in name)
+
+        def put(value, hook, name):
+            value[every, every] = cached[name][0]
+
+        names = [f"blocks.{layer}.hook_resid_pre" for layer in range(12)]
+        runs = (
+            bridge.run_with_hooks(
+                corrupt.expand(len(every), -1),
+                fwd_hooks=[(n, partial(put, name=n))],
+                stop_at_layer=12,
+            )
+            for n in names
+        )
+        return torch.cat([module.transformer.ln_f(stream[:, -1]) @ direction for stream in runs])
+
+    sweep = partial(
+        interp.patching_sweep,
+        model,
+        source,
+        into,
+        ("Mary", "John"),
+        layers=range(12),
+        progress=False,
+    )
+    (ours, found), (seconds, expected) = timed(sweep, 2), timed(theirs, 2)
+    gap = np.abs(found.table["logit_difference"] - expected.float().cpu().numpy()).max()
+    return Result(ours, {"TransformerLens": seconds}, [f"largest difference {gap:.0e}"])
+
+
+def gated_action(model, options):
+    """The study's prompt and heads, exiting at the first. The peer is one plain pass."""
+    examples = actions.action_examples(actions.study_layouts())
+    cache = interp.capture(
+        model, examples[::2], layers=head_layers(model, (0.25, 0.5, 0.75)), progress=False
+    )
+    fitted = list(interp.fit_probes(cache, "move", baselines=False, progress=False).heads.values())
+    fresh, times = examples[1:80:2], []
+    for gate, warm in ((probes.Gate(), False), (probes.Gate(), True), (probes.Gate(0.0), True)):
+        predict = interp.Predictor(model, interp.EarlyExit(fitted, gate), keep_warm=warm)
+        predict(examples[:64])
+        times.append(timed(lambda p=predict: [p(example) for example in fresh], 2)[0] / len(fresh))
+    plain = timed(lambda: peers.PEERS["hooks"](model, fresh, "last", 1), 2)[0] / len(fresh)
+    notes = [
+        f"the warm prefix gives {times[0] / times[1]:.1f}x, the gate {times[1] / times[2]:.1f}x"
+    ]
+    return Result(times[2], {"a fresh full pass": plain}, notes)
+
+
+_FILL = """
+import interp, resource, sys
+prompts = (f"Example number {n * 7919} of a long list of prompts" for n in range(int(sys.argv[2])))
+model = interp.load_model(sys.argv[1], device="cpu")
+interp.capture(model, prompts, tokens="all", out=sys.argv[3], progress=False)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+def store(options):
+    """One layer of 20,000 examples, checksums included, against reading the same files directly."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = checkpoints.write("qwen2", Path(name))
+        command = [sys.executable, "-c", _FILL, folder]
+        peaks = [
+            int(subprocess.check_output([*command, str(n), folder / str(n)])) for n in (2000, 20000)
+        ]
+
+        def plain():
+            paths = (folder / "20000").glob("shards/rows-*")
+            return torch.cat([safe_open(path, "pt").get_tensor("residual/2") for path in paths])
+
+        opening, cache = timed(
+            lambda: (found := interp.open_cache(folder / "20000")).examples and found
+        )
+        cache.vectors(0)
+        ours, theirs = (
+            min(timed(lambda k=k: cache.vectors(k))[0] for k in (1, 2, 3)),
+            timed(plain, 3)[0],
+        )
+    notes = [
+        f"opening with all records {opening:.2f} s",
+        f"peak memory {peaks[1] / peaks[0]:.2f}x that of 2,000",
+    ]
+    return Result(ours, {"safetensors": theirs}, notes)
+
+
+def start_up(options):
+    names = [f"experiments.{n}" for n in ("cache", "early_exit", "behaviour", "intervene")]
+    names += [f"analyses.{n}" for n in ("similarity", "probe", "report")]
+
+    def seconds(*arguments):
+        return timed(lambda: subprocess.check_output([sys.executable, *arguments]), 3)[0]
+
+    slowest = max(seconds("-m", name, "--help") for name in names)
+    return Result(slowest, {}, [f"import interp {seconds('-c', 'import interp'):.2f} s"])
