@@ -1,6 +1,7 @@
 """What all figures share."""
 
 import functools
+import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,14 @@ _STYLE = {
 _Options = ParamSpec("_Options")
 
 
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Notebooks show it even if pyplot was never set up."""
+        with matplotlib.rc_context(_STYLE), io.BytesIO() as buffer:
+            self.savefig(buffer, format="png")
+            return buffer.getvalue()
+
+
 def styled(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
     @functools.wraps(draw)
     def inside(*args: _Options.args, **options: _Options.kwargs) -> Figure:
@@ -34,7 +43,7 @@ def styled(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
 def panels(
     n_rows: int, n_columns: int, size: tuple[float, float], **shared: Any
 ) -> tuple[Figure, Any]:
-    figure = Figure((size[0] * n_columns + 1.4, size[1] * n_rows + 0.4), layout="constrained")
+    figure = _Figure((size[0] * n_columns + 1.4, size[1] * n_rows + 0.4), layout="constrained")
     return figure, figure.subplots(n_rows, n_columns, squeeze=False, **shared)
 
 
