@@ -57,7 +57,7 @@ def run(options: Options) -> None:
     out = options.out or options.cache / f"probe-{results.file_name(options.target)}"
     for layer, head in probes.heads.items():
         head.save(out / "heads" / str(layer))
-    best = probes.best.score(probes.split[2]).reset_index()
+    best = probes.best.score(probes.split[2], strict=False).reset_index()
     tables = {"probe": probes.curve, "best": best}
     if beside:
         tables["beside"] = pd.concat(beside, names=["cache"]).reset_index(level=0)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
+from threadpoolctl import threadpool_limits
 
 import interp
 import probes
@@ -20,8 +21,9 @@ from benchmarks.timing import Result, timed
 from interp.geometry import area_weights
 from interp.mazes import actions
 from interp.mazes.exit_study import head_layers
-from probes.tuning import PENALTIES
 from tests import checkpoints
+
+PENALTIES = (0.01, 0.1, 1.0)
 
 
 def _wide_cache(n_images):
@@ -91,7 +93,7 @@ def similarity(options):
 
 
 def heads(model, options):
-    """Logistic heads for 31 layers and six penalties, on real activations of 2,004 states."""
+    """Logistic heads for 31 layers and three penalties, on real activations of 2,004 states."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.metrics import log_loss
     from sklearn.preprocessing import StandardScaler
@@ -114,6 +116,7 @@ def heads(model, options):
             ]
         )
 
+    @threadpool_limits.wrap(1)  # on more threads, its two thread pools slow each other down
     def theirs():
         scaled = map(StandardScaler().fit_transform, x.numpy())
         return [
@@ -243,11 +246,11 @@ def gated_action(model, options):
 
 
 _FILL = """
-import interp, resource, sys
+import interp, sys
 prompts = (f"Example number {n * 7919} of a long list of prompts" for n in range(int(sys.argv[2])))
 model = interp.load_model(sys.argv[1], device="cpu")
 interp.capture(model, prompts, tokens="all", out=sys.argv[3], progress=False)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 

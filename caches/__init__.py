@@ -2,13 +2,14 @@
 
 from caches.digests import digest
 from caches.manifest import CacheError, Manifest, read_manifest
-from caches.reader import Store
+from caches.reader import Entries, Store
 from caches.shards import Block
 from caches.writer import ShardWriter, Transaction
 
 __all__ = [
     "Block",
     "CacheError",
+    "Entries",
     "Manifest",
     "ShardWriter",
     "Store",

@@ -22,7 +22,7 @@ from caches.manifest import (
     write_atomically,
     write_manifest,
 )
-from caches.reader import read_records
+from caches.reader import record_bytes
 from caches.shards import SHARDS, Block, Shard, shard_paths, write_shard
 
 SHARD_BYTES = 32 * 2**20
@@ -92,17 +92,13 @@ class Transaction:
     def __enter__(self) -> Self:
         read_manifest(self.folder)
         (self.folder / _WORK).mkdir(parents=True, exist_ok=True)
-        rivals = "part-*.lock" if self._name == "whole" else "whole.lock"
-        try:
-            with self._manifest_lock:
-                for path in (self.folder / _WORK).glob(rivals):
-                    with FileLock(path, blocking=False):
-                        pass
+        with self._manifest_lock:
+            if self._is_busy("part-*.lock" if self._name == "whole" else "whole.lock"):
+                raise self._busy()
+            try:
                 self._own.acquire()
-        except Timeout:
-            raise CacheError(
-                f"Another process is writing {self.folder}. Wait for it, or choose another folder."
-            ) from None
+            except Timeout:
+                raise self._busy() from None
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir()
         (self.folder / SHARDS).mkdir(exist_ok=True)
@@ -111,6 +107,22 @@ class Transaction:
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self._own.release()
+
+    def _is_busy(self, pattern: str) -> bool:
+        """Whether another writer holds one of these locks."""
+        try:
+            for path in (self.folder / _WORK).glob(pattern):
+                if path.stem != self._name:
+                    with FileLock(path, blocking=False):
+                        pass
+        except Timeout:
+            return True
+        return False
+
+    def _busy(self, how: str = "") -> CacheError:
+        return CacheError(
+            f"Another process is writing {self.folder}{how}. Wait for it, or choose another folder."
+        )
 
     def reusable(self, settings: dict[str, Any], *, overwrite: bool) -> set[str]:
         """The entries that a run with these settings need not compute. Changes nothing."""
@@ -145,18 +157,20 @@ class Transaction:
         """The records of the last run that finished here."""
         with self._manifest_lock:
             old = read_manifest(self.folder)
-            return list(read_records(self.folder / old.examples)) if old and old.examples else []
+            data = record_bytes(self.folder / old.examples) if old and old.examples else b""
+        return [*map(json.loads, data.splitlines())]
 
     def begin(self, settings: dict[str, Any], info: dict[str, Any]) -> None:
         """Mark the cache unfinished, and delete what `reusable` was allowed to overwrite."""
         with self._manifest_lock:
             old = read_manifest(self.folder)
+            others = set(shard_paths(self.folder)) - set(self._stale)
+            if old and old.settings != settings and (others or self._is_busy("*.lock")):
+                raise self._busy(" with other settings")
             if old:
                 write_manifest(self.folder, replace(old, complete=False))
             while self._stale:
                 self._stale.pop().unlink()
-            if old and old.settings != settings and shard_paths(self.folder):
-                raise CacheError(f"Another part is writing {self.folder} with other settings.")
             if not old or old.settings != settings:
                 write_manifest(self.folder, Manifest(settings, info))
                 if old and old.examples:

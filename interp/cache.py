@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from caches import Store
+from caches import Entries, Store
 from interp.errors import InputError, listed
 from interp.examples import Reply
 from interp.layers import Layer, choose_layers, describe
@@ -147,7 +147,7 @@ class Cache:
 
     def vectors(self, layer: Layer, *, pool: str | None = None) -> Tensor:
         name = f"{self.site}/{choose_layers([layer], self.layers)[0]}"
-        rows = self.store.read([record.rows for record in self.examples], name, torch.float32)
+        rows = self._entries.read(name, torch.float32)
         if pool is None or pool == self.settings["pool"]:
             return rows
         if pool == "concat":
@@ -165,6 +165,10 @@ class Cache:
         row, starts, weights = self._weights
         row = row if order is None else order[row]
         return F.embedding_bag(row, rows, starts, mode="sum", per_sample_weights=weights)
+
+    @cached_property
+    def _entries(self) -> Entries:
+        return self.store.select([record.rows for record in self.examples])
 
     @cached_property
     def n_rows(self) -> list[int]:

@@ -7,7 +7,6 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.metadata import version
@@ -20,7 +19,7 @@ from caches import CacheError, Transaction, read_manifest
 from interp.cache import Cache, open_cache
 from interp.edits import Edits, Tokens, check_ids
 from interp.errors import InputError
-from interp.filling import annotate, fill_here, sharing_order
+from interp.filling import annotating, fill_here, sharing_order
 from interp.inputs import Inputs, read_examples
 from interp.jobs import Spec, make_spec
 from interp.models.hardware import dtype_name
@@ -67,7 +66,7 @@ def capture(
         raise InputError("A shard is I/N with 0 <= I < N. It needs a folder, and cannot overwrite.")
     with ExitStack() as stack:
         spool = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="interp-images-")))
-        given = read_examples(examples, spool=spool)
+        given = read_examples(examples, spool=None if ray_address else spool)
         check_ids(edits, {example.id for example in given})
         if tokens is None:
             tokens = "image" if all(example.images for example in given) else "last"
@@ -92,9 +91,8 @@ def capture(
         if shard:
             keys = keys[len(keys) * shard[0] // shard[1] : len(keys) * (shard[0] + 1) // shard[1]]
         keys = [key for key in keys if key not in stored]
-        with ThreadPoolExecutor(1) as thread:
-            own_notes = not shard or shard[0] == 0
-            notes = thread.submit(annotate, transaction, found, stored) if own_notes else None
+        notes = found.annotations(encoder, spec, stored) if not shard or shard[0] == 0 else iter(())
+        with annotating(transaction, notes):
             if workers or ray_address:
                 from interp.distributed import fill_with_ray
 
@@ -107,8 +105,6 @@ def capture(
             with closing(steps), bar:
                 for n_done in steps:
                     bar.update(n_done)
-            if notes:
-                notes.result()
         if not transaction.finish(found.records, found.keys):
             if shard:
                 raise PartDone(f"Part {shard[0]} is done. The last part to end finishes {folder}.")

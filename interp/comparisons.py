@@ -12,7 +12,7 @@ from interp.examples import Example
 from interp.generation import generate
 from interp.layers import Layer
 from interp.models.model import Model
-from interp.probing import default_split, fit_probes
+from interp.probing import fit_probes
 from interp.readout import logit_difference
 
 
@@ -55,15 +55,17 @@ def compare_erasure(
     tokens: Tokens | None = None,
     seed: int = 0,
 ) -> tuple[Edit, pd.DataFrame]:
-    """Fit LEACE on training groups, then for each variant fresh probes there and at the end."""
-    layers, curves = [layer, "final"], []
+    """Fit LEACE, then for each variant fresh probes at that layer and at the last.
+
+    The probes use other groups than the eraser, on whose own rows they could not but fail.
+    """
+    layers, curves, shares = [layer, "final"], [], (5, 3, 1, 1)
     plain = capture(model, examples, tokens=tokens, layers=layers)
-    split = default_split(plain, seed)
-    edit = edits.erase(
-        fit_eraser(split[0], target, layer=layer), layer=layer, tokens=plain.settings["tokens"]
-    )
+    eraser = fit_eraser(plain.split(*shares, seed=seed)[0], target, layer=layer)
+    edit = edits.erase(eraser, layer=layer, tokens=plain.settings["tokens"])
     for name, own in _variants(edit, seed).items():
         cache = capture(model, examples, tokens=tokens, layers=layers, edits=own) if own else plain
-        curve = fit_probes(cache, target, seed=seed).curve.assign(variant=name)
+        split = cache.split(*shares, seed=seed)[1:]
+        curve = fit_probes(cache, target, split=split, seed=seed).curve.assign(variant=name)
         curves.append(curve[["variant", "layer", "normed", "score", "low", "high", "majority"]])
     return edit, pd.concat(curves, ignore_index=True)

@@ -4,6 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
+OUT_OF_MEMORY = (
+    "The GPU ran out of memory on a single example. Use smaller images or fewer layers, or "
+    "spread the model with the device map auto."
+)
+
 
 class InputError(ValueError):
     """Something the user gave cannot be used. The message says what, and what to do."""

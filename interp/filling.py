@@ -1,11 +1,16 @@
 """Computing and storing what a survey found missing, a bounded window at a time."""
 
+import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from pathlib import Path
 
-from caches import ShardWriter, Transaction
-from interp.errors import InputError
+import torch
+
+from caches import Block, ShardWriter, Transaction
+from interp.errors import OUT_OF_MEMORY, InputError
 from interp.examples import Example
 from interp.jobs import Job, Spec, compute, make_jobs
 from interp.prompts import Encoder
@@ -61,17 +66,32 @@ def fill(
         if job.key != key:
             raise InputError(f"{job.request.prompt.example.title} changed during the run.")
     with ShardWriter(folder, scratch) as writer:
-        for block in compute(encoder, spec, jobs):
-            writer.add(block)
-            yield len(block.keys)
+        try:
+            for block in compute(encoder, spec, jobs):
+                writer.add(block)
+                yield len(block.keys)
+        except torch.OutOfMemoryError:
+            raise InputError(OUT_OF_MEMORY) from None
 
 
-def annotate(transaction: Transaction, found: Survey, stored: set[str]) -> None:
-    """Store the regions and the previews of images."""
-    with ExitStack() as stack:
-        writers: dict[str, ShardWriter] = {}
-        for block in found.annotations(stored):
-            if block.kind not in writers:
-                writer = ShardWriter(transaction.folder, transaction.scratch)
-                writers[block.kind] = stack.enter_context(writer)
-            writers[block.kind].add(block)
+@contextmanager
+def annotating(transaction: Transaction, blocks: Iterator[Block]) -> Iterator[None]:
+    """Store regions and previews while the model runs, and give up at once if that fails."""
+    failed = threading.Event()
+
+    def store() -> None:
+        with ExitStack() as stack:
+            writers: dict[str, ShardWriter] = {}
+            for block in takewhile(lambda _: not failed.is_set(), blocks):
+                if block.kind not in writers:
+                    writer = ShardWriter(transaction.folder, transaction.scratch)
+                    writers[block.kind] = stack.enter_context(writer)
+                writers[block.kind].add(block)
+
+    with ThreadPoolExecutor(1) as thread:
+        storing = thread.submit(store)
+        try:
+            yield
+            storing.result()
+        finally:
+            failed.set()

@@ -13,7 +13,7 @@ from interp.cache import Cache
 from interp.errors import InputError
 from interp.heads import Head
 from interp.layers import depth
-from interp.probing import Probes
+from interp.probing import Probes, check_apart
 from probes import Certificate, Gate, Readouts, certify
 
 VERSION = 1
@@ -65,8 +65,8 @@ def certify_gate(
     """
     heads = exit_heads(probes.heads.values())
     train, tune, _ = probes.split
-    if shared := {r.group for r in train.examples} & {r.group for r in calibration.examples}:
-        raise InputError(f"The group {min(shared)!r} was trained on, so it cannot also calibrate.")
+    for used in (train, tune):
+        check_apart(used, calibration)
     if calibration.settings["dtype"] != heads[0].source["dtype"]:
         raise InputError(
             "A gate is certified in the dtype of its heads. Capture both in one dtype."
@@ -96,7 +96,7 @@ def readouts(heads: Sequence[Head], cache: Cache) -> Readouts:
         )
     return Readouts(
         torch.stack([head.outputs(cache) for head in heads]),
-        targets.encode(rows.values, heads[0].classes) > 0,
+        rows.encoded_for(heads[0].classes) > 0,
         [record.group for record in cache.examples],
         [depth(head.layer, head.source["n_layers"]) for head in heads],
     )

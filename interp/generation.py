@@ -8,7 +8,7 @@ import torch
 from tqdm.auto import tqdm
 
 from interp.edits import Edit, Edits, check_ids, edits_for
-from interp.errors import InputError, about
+from interp.errors import OUT_OF_MEMORY, InputError, about
 from interp.examples import Example, Reply
 from interp.inputs import Inputs, read_examples
 from interp.models.model import Model
@@ -66,7 +66,7 @@ def replies(
                 yield replace(batch[index].prompt.example, reply=reply)
         except torch.OutOfMemoryError:
             if size == 1:
-                raise InputError("The GPU ran out of memory on a single reply.") from None
+                raise InputError(OUT_OF_MEMORY) from None
             size //= 2
         requests = [request for index, request in enumerate(requests) if index not in ended]
 

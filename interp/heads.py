@@ -45,15 +45,17 @@ class Head(LinearHead):
         *,
         layer: Layer | None = None,
         transfer: bool = False,
+        strict: bool = True,
     ) -> pd.DataFrame:
         """Accuracy and AUROC, or R², by row and by example, with 95% intervals over groups.
 
         For a label of examples, an example's prediction is the mean over its rows. For a label of
         regions, each example weighs the same. Another model or layer needs `transfer=True`.
+        If `strict`, it is an error when over a tenth of the labels are classes that it lacks.
         """
         cache, layer = self._checked(cache, layer, transfer)
         rows = targets.labelled(cache, target or self.source["target"], self.source["pool"])
-        y, classify = targets.encode(rows.values, self.classes), self.classes is not None
+        y, classify = rows.encoded_for(self.classes, strict=strict), self.classes is not None
         outputs = torch.cat([self._on(x[0]) for x in rows.batches([layer])])
         groups, sizes = rows.table["group"].to_numpy(), rows.table.groupby("id", sort=False).size()
         lengths, firsts = (

@@ -23,6 +23,9 @@ def ratio(sums: np.ndarray, counts: np.ndarray, *, n_ends: int = 1) -> np.ndarra
 def interval(estimate: np.ndarray) -> tuple[float, float, float]:
     """The value, and its 95% jackknife interval. That is NaN if one group is indispensable."""
     value, left_out = float(estimate[0]), estimate[1:]
+    # A group that changes nothing had no part in this estimate, and says nothing of its error.
+    if (left_out != value).any():
+        left_out = left_out[left_out != value]
     if len(left_out) < 2:
         return value, np.nan, np.nan
     half = special.stdtrit(len(left_out) - 1, 0.975) * np.sqrt((len(left_out) - 1) * left_out.var())
@@ -48,13 +51,11 @@ def share_interval(
     estimate = group_mean(values, groups, weights)
     n_groups = len(estimate) - 1
     share, variance = float(estimate[0]), (n_groups - 1) * estimate[1:].var()
-    n = (
-        np.clip(share * (1 - share) / variance, n_groups, len(values))
-        if variance > 1e-12
-        else n_groups
-    )
+    sizes = np.bincount(np.unique(groups, return_inverse=True)[1], weights)
+    fewest = sizes.sum() ** 2 / (sizes**2).sum()  # Kish's count, if each group were of one mind
+    n = np.clip(share * (1 - share) / variance, fewest, len(values)) if variance > 1e-12 else fewest
     # With few groups the variance is itself uncertain, which Student's t allows for.
-    z = special.stdtrit(n_groups - 1, 0.975) if n > n_groups else special.ndtri(0.975)
+    z = special.stdtrit(max(fewest - 1, 1), 0.975) if n > fewest else special.ndtri(0.975)
     centre, half = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
     low, high = (centre + np.array([-half, half])) / (1 + z**2 / n)
     return share, float(np.clip(low, 0, share)), float(np.clip(high, share, 1))

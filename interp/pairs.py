@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.intervals import ratio
+from interp.matching import Matched, Sums
 
 Estimates = dict[tuple[str, str], np.ndarray]
 """By the kind of measure and its name."""
@@ -23,52 +24,6 @@ DISTANCES = ("distance-1", "distance-2-3", "distance-4-6", "distance-7+")
 N_NAMED = 8
 """With more classes than this, they are reported together and not pair by pair."""
 _N_BINS = len(DISTANCES) + 1
-
-
-class _Sums:
-    """Sums of the rows that share a key. Rows with a negative key are left out."""
-
-    def __init__(self, key: np.ndarray) -> None:
-        rows = np.flatnonzero(key >= 0)
-        rows = rows[key[rows].argsort(kind="stable")]
-        self.keys, starts = np.unique(key[rows], return_index=True)
-        self.first = rows[starts]
-        self._rows, self._starts = torch.from_numpy(rows), torch.from_numpy(starts)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.embedding_bag(self._rows, x, self._starts, mode="sum")
-
-
-class _Matched:
-    """Pairs of rows with the same key in different groups."""
-
-    def __init__(
-        self, key: np.ndarray, group: np.ndarray, n_groups: int, sizes: np.ndarray
-    ) -> None:
-        self._own = _Sums(np.where(key >= 0, key * n_groups + group, -1))
-        self._all = _Sums(key[self._own.first])
-        self._key = torch.from_numpy(self._all.keys.searchsorted(key[self._own.first]))
-        self._group, self._n_groups = group[self._own.first], n_groups
-        self.counts = self.sums(torch.from_numpy(sizes).double()[:, None])
-
-    def sums(self, x: Tensor, y: Tensor | None = None) -> np.ndarray:
-        """For each group, the sum of x . y over the ordered pairs that involve it."""
-        if not len(self._key):
-            return np.zeros(self._n_groups)
-        own_x = self._own(x)
-        if y is None:
-            dots = 2 * self._with_others(own_x, own_x)
-        else:
-            own_y = self._own(y)
-            dots = self._with_others(own_x, own_y) + self._with_others(own_y, own_x)
-        return np.bincount(self._group, dots.numpy(), self._n_groups)
-
-    def _with_others(self, x: Tensor, y: Tensor) -> Tensor:
-        total = self._all(y)
-        blocks = zip(x.split(64), y.split(64), self._key.split(64), strict=True)
-        return torch.cat(
-            [total.index_select(0, key).sub_(b).mul_(a).sum(1) for a, b, key in blocks]
-        )
 
 
 class Pairs:
@@ -84,10 +39,11 @@ class Pairs:
         classes: Sequence[Any],
         contrasts: Mapping[str, Callable[[int], np.ndarray | None]],
     ) -> None:
+        self._unit = torch.empty(0)  # reused, since fresh memory costs as much as the sums do
         self._classes, self._spatial = list(classes), "x0" in table
         example, group, kind = (table[name].to_numpy() for name in ("example", "group", "class"))
         self._n_groups, n_classes = group.max() + 1, max(len(classes), 1)
-        self._cells = _Sums(np.where(kind >= 0, example * n_classes + kind, -1))
+        self._cells = Sums(np.where(kind >= 0, example * n_classes + kind, -1))
         cell = self._cells.keys.searchsorted(example * n_classes + kind)
         sizes = np.bincount(cell[kind >= 0])
         self._kind, self._group, self._sizes = (
@@ -121,25 +77,28 @@ class Pairs:
         cell = np.where(kind >= 0, cell, 0)
         anchored = (self._ordinary >= 0) & (sizes[cell] > 1)
         place = np.where(anchored, table["place"].to_numpy() * n_classes + kind, -1)
-        self._same_place = _Matched(place, group, self._n_groups, np.ones(len(table)))
+        self._same_place = Matched(place, group, self._n_groups, np.ones(len(table)))
         self._cell = torch.from_numpy(cell)
         self._n_others = torch.from_numpy(sizes[cell] - 1).clamp(min=1)[:, None]
 
-    def _matched(self, key: np.ndarray) -> _Matched:
-        return _Matched(key, self._group, self._n_groups, self._sizes)
+    def _matched(self, key: np.ndarray) -> Matched:
+        return Matched(key, self._group, self._n_groups, self._sizes)
 
     def measure(self, x: Tensor) -> Estimates:
         """Every measure for one layer's rows [row, d]."""
-        unit = F.normalize(x, dim=1)
+        unit = F.normalize(x, dim=1, out=self._unit.resize_as_(x))
         cells = self._cells(unit)
         found = self._within(unit) if self._spatial else {}
         if len(self._classes) > 1:
             found |= self._across(cells.double())
         if self._spatial:
             pairs = self._same_place
-            others = cells.index_select(0, self._cell).sub_(unit).div_(self._n_others)
-            same = ratio(pairs.sums(unit), pairs.counts, n_ends=2)
-            other = ratio(pairs.sums(unit, others), pairs.counts, n_ends=2)
+
+            def others(rows: Tensor, own: Tensor) -> Tensor:
+                """The mean of the other regions of its class in the same image."""
+                return cells[self._cell[rows]].sub_(own).div_(self._n_others[rows])
+
+            same, other = (ratio(sums, pairs.counts, n_ends=2) for sums in pairs.sums(unit, others))
             found |= {
                 ("coordinate", "same-coordinate"): same,
                 ("coordinate", "other-coordinate"): other,
@@ -149,7 +108,7 @@ class Pairs:
 
     def _across(self, cells: Tensor) -> Estimates:
         found: Estimates = {}
-        sums = {among: pairs.sums(cells) for among, pairs in self._sets.items()}
+        sums = {among: pairs.sums(cells)[0] for among, pairs in self._sets.items()}
         for among, pairs in self._sets.items():
             name = "across", f"{self._classes[among[0]]}-{self._classes[among[-1]]}"
             if len(among) == 1:
@@ -161,8 +120,8 @@ class Pairs:
                 counts = pairs.counts - self._sets[a].counts - self._sets[b].counts
                 found[name] = ratio(sums[among] - sums[a] - sums[b], counts, n_ends=2)
         same, every = self._same_class, self._any_class
-        within = ratio(same_sums := same.sums(cells), same.counts, n_ends=2)
-        between = ratio(every.sums(cells) - same_sums, every.counts - same.counts, n_ends=2)
+        within = ratio(same_sums := same.sums(cells)[0], same.counts, n_ends=2)
+        between = ratio(every.sums(cells)[0] - same_sums, every.counts - same.counts, n_ends=2)
         found |= {("classes", "within-class"): within, ("classes", "between-class"): between}
         return found | {("gap", "class-gap"): within - between}
 

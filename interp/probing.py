@@ -168,11 +168,14 @@ def _checked(split: Sequence[Cache]) -> tuple[Cache, Cache, Cache]:
     for a, b in combinations(split, 2):
         if a.settings["weights"] != b.settings["weights"]:
             raise InputError("The parts of the split come from different models.")
-        same_inputs = {r.content for r in a.examples} & {r.content for r in b.examples}
-        shared = {r.group for r in a.examples} & {r.group for r in b.examples}
-        if shared and (a.folder == b.folder or same_inputs or shared - {r.id for r in a.examples}):
-            raise InputError(
-                f"The group {min(shared)!r} is in two parts of the split, which would leak. "
-                "Keep each group in one part."
-            )
+        check_apart(a, b)
     return split[0], split[1], split[2]
+
+
+def check_apart(a: Cache, b: Cache) -> None:
+    if shared := {r.group for r in a.examples} & {r.group for r in b.examples}:
+        first = next(record for record in b.examples if record.group in shared)
+        raise InputError(
+            f"The group of example {first.id!r} is in two parts of the split, which would leak. "
+            "Keep each group, and each repeated input, in one part."
+        )

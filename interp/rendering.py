@@ -67,17 +67,19 @@ def locate(model: Model, example: Example, name: str, text: str) -> list[tuple[i
             f"its spans: {listed(example.spans)}."
         )
     # Marks show where the template puts a text, even one that its own words repeat.
-    cores = [piece.strip() for piece in texts]
+    # Templates that know of thinking lay it out anew, so only what follows it is marked.
+    cores = [(t.rpartition("</think>")[2] if can_think(model) else t).strip() for t in texts]
     used = sorted({place[0] for place in places if place})
     for index in used:
-        pieces[index]["text"] = texts[index].replace(cores[index], _OPEN + cores[index] + _CLOSE, 1)
+        before, core, after = texts[index].rpartition(cores[index]) if cores[index] else ("",) * 3
+        pieces[index]["text"] = before + _OPEN + core + _CLOSE + after
     marked = render(model, example, turns)
     starts = [found.start() - 2 * n for n, found in enumerate(re.finditer(_OPEN, marked))]
     if len(starts) != len(used) or marked.replace(_OPEN, "").replace(_CLOSE, "") != text:
         raise InputError(f"The chat template rewrites the text of {name!r}, so it cannot be found.")
 
     def shifted(index: int, start: int, stop: int) -> tuple[int, int]:
-        core, n_blank = starts[used.index(index)], texts[index].index(cores[index])
+        core, n_blank = starts[used.index(index)], texts[index].rindex(cores[index])
         start, stop = max(start - n_blank, 0), min(stop - n_blank, len(cores[index]))
         return core + start, core + stop
 

@@ -155,7 +155,18 @@ def place_edits(encoder: Encoder, prompt: Prompt, edits: Edits) -> list[tuple[Ed
     for edit in edits_for(edits, prompt.example.id):
         if choose_layers(edit.layer, site_layers("residual", model.n_layers)) != [edit.layer]:
             raise InputError(f"An edit's layer is one number or 'final', not {edit.layer!r}.")
-        at = chosen(encoder, prompt, edit.tokens, edit.regions)
+        # What counts from the end means the prompt's end, as it did while the reply was generated.
+        explicit = None if isinstance(edit.tokens, str) else np.reshape(edit.tokens, -1)
+        before = replace(prompt, ids=prompt.ids[: prompt.n_before_reply])
+        from_end = edit.tokens == "last" if explicit is None else (explicit < 0).any()
+        own = before if from_end else prompt
+        at = chosen(encoder, own, edit.tokens, edit.regions)
+        if (
+            explicit is not None
+            and edit.vector.ndim == 2
+            and list(explicit % len(own.ids)) != list(at)
+        ):
+            raise InputError("An edit with a value for each token takes its positions in order.")
         if edit.vector.shape not in ((), (model.d_model,), (len(at), model.d_model)):
             raise InputError(
                 f"An edit has values of shape {list(edit.vector.shape)} for {len(at)} tokens of "

@@ -23,6 +23,7 @@ log = logging.getLogger("interp")
 Contrast = Callable[[Record], np.ndarray | None]
 """A centred regressor [region, region] for one example. Similarity's slope on it is reported."""
 MAX_REGIONS = 8192
+_CHUNK_BYTES = 8 * 2**20
 CONTROLS = ("null", "excess", "excess_low", "excess_high")
 
 
@@ -57,26 +58,18 @@ def similarity_curves(
         cause = "this cache was pooled before storage" if spatial else "examples are compared whole"
         log.info("The token-shuffle null is left empty, because %s.", cause)
     parts = _conditions(cache, by)
-    with tqdm(
-        desc="Similarity", total=len(parts) * len(chosen), disable=not progress, delay=1
-    ) as bar:
-        for condition, part in parts.items():
-            rows = _Rows(part, column, order, spatial, seed)
-            own = {name: rows.bound(contrast) for name, contrast in (contrasts or {}).items()}
-            pairs = Pairs(rows.table, order, own)
-            for layer in chosen:
-                place = {"layer": depth(layer, cache.info["n_layers"]), "normed": layer == "final"}
-                for (kind, measure), values in _measure(pairs, *rows.read(layer), controls).items():
-                    lines.append(
-                        {
-                            "condition": condition,
-                            "measure": measure,
-                            **place,
-                            **values,
-                            "kind": kind,
-                        }
-                    )
-                bar.update()
+    steps = tqdm(desc="Similarity", total=len(parts) * len(chosen), disable=not progress, delay=1)
+    for condition, part in parts.items():
+        rows = _Rows(part, column, order, spatial, seed if controls else None)
+        pairs = Pairs(rows.table, order, {n: rows.bound(c) for n, c in (contrasts or {}).items()})
+        for layer in chosen:
+            place = {"layer": depth(layer, cache.info["n_layers"]), "normed": layer == "final"}
+            for (kind, name), values in _measure(pairs, rows.read(layer), controls).items():
+                lines.append(
+                    {"condition": condition, "measure": name, **place, **values, "kind": kind}
+                )
+            steps.update()
+    steps.close()
     if not lines:
         raise InputError(
             "There are no pairs to compare: it takes examples from two or more groups."
@@ -84,11 +77,9 @@ def similarity_curves(
     return pd.DataFrame(lines)
 
 
-def _measure(
-    pairs: Pairs, x: Tensor, shuffled: Callable[[], Tensor] | None, controls: bool
-) -> dict[tuple[str, str], dict[str, float]]:
-    found = dict(_variants(pairs, x, controls))
-    nulls = dict(_variants(pairs, shuffled(), controls)) if controls and shuffled else {}
+def _measure(pairs: Pairs, x: Tensor, controls: bool) -> dict[tuple[str, str], dict[str, float]]:
+    found = dict(_variants(pairs, x[0], controls))
+    nulls = dict(_variants(pairs, x[1], controls)) if len(x) > 1 else {}
     lines = {}
     for name, raw in found["raw"].items():
         line = dict(zip(("value", "low", "high"), interval(raw), strict=True))
@@ -107,8 +98,8 @@ def _variants(pairs: Pairs, x: Tensor, controls: bool) -> Iterator[tuple[str, Es
     yield "raw", pairs.measure(x)
     if controls:
         mean = x.mean(0)
-        centred = x - mean
-        spread = centred.square().mean(0).sqrt()
+        centred = x.sub_(mean)
+        spread = (sum(part.square().sum(0) for part in centred.split(256)) / len(x)) ** 0.5
         # A dimension that differs by rounding alone must not be blown up into a direction.
         varies = spread > 1e-5 * mean.abs().maximum(mean.square().mean().sqrt())
         yield "centred", pairs.measure(centred.mul_(varies))
@@ -119,13 +110,12 @@ class _Rows:
     """What is compared in one condition: regions, or else visual tokens, or whole examples."""
 
     def __init__(
-        self, cache: Cache, column: str | None, classes: list[Any], spatial: bool, seed: int
+        self, cache: Cache, column: str | None, classes: list[Any], spatial: bool, seed: int | None
     ) -> None:
         has_regions = bool(column) or cache.has_region_vectors
         self._cache, self._pool = cache, ("regions" if has_regions else None) if spatial else "mean"
         table = cache.table(pool=self._pool)
-        self._kept = tile_tokens(table) if self._pool is None else None
-        table = table if self._kept is None else table.iloc[self._kept]
+        table = table.iloc[tile_tokens(table)] if self._pool is None else table
         if table.empty:
             raise InputError(
                 "There are no regions, visual tokens or labels to compare. Name a label."
@@ -139,27 +129,40 @@ class _Rows:
             raise InputError(f"One of the conditions has no rows with the label {column!r}.")
         groups = pd.factorize(table["group"])[0]
         self.table = pd.DataFrame({"example": example, "group": groups, "class": kind})
-        self._order = None
         if spatial:
             owners = zip(table["id"], table["image"], strict=True)
             sizes = np.array([cache.example(id).images[image]["size"] for id, image in owners])
             relative = (table[BOX].to_numpy(float) / np.tile(sizes, 2) + 1e-6 / 3).round(3)
             self.table[[*BOX, "image"]] = table[[*BOX, "image"]].to_numpy()
             self.table["place"] = np.unique(relative, axis=0, return_inverse=True)[1]
-            self._order = None if cache.settings["pool"] else _shuffle(cache.table(), seed)
+        shuffles = spatial and seed is not None and not cache.settings["pool"]
+        rng, self._chunks = np.random.default_rng(seed), []
+        for chunk in cache.select(self._ids).chunks(_CHUNK_BYTES // (4 * cache.info["width"])):
+            rows = chunk.table() if shuffles or self._pool is None else table[:0]
+            kept = tile_tokens(rows) if self._pool is None else None
+            self._chunks.append((chunk, kept, _shuffle(rows, rng) if shuffles else None))
+        self._vectors = torch.empty(1 + shuffles, len(table), cache.info["width"])
 
     def bound(self, contrast: Contrast) -> Callable[[int], np.ndarray | None]:
         return lambda index: contrast(self._cache.example(self._ids[index]))
 
-    def read(self, layer: Layer) -> tuple[Tensor, Callable[[], Tensor] | None]:
-        """The vectors, and how to get them from shuffled tokens."""
-        cache, order, kept = self._cache, self._order, self._kept
-        if order is None:
-            return cache.vectors(layer, pool=self._pool), None
-        rows = cache.vectors(layer)
-        if kept is not None:
-            return rows[kept], lambda: rows[order[kept]]
-        return cache.pool_regions(rows), lambda: cache.pool_regions(rows, order)
+    def read(self, layer: Layer) -> Tensor:
+        """The vectors, then if there is a null those from shuffled tokens. The memory is reused."""
+        start = 0
+        for chunk, kept, order in self._chunks:
+            rows = chunk.vectors(layer, pool=self._pool if order is None else None)
+            if kept is not None:
+                found = [rows[kept]] if order is None else [rows[kept], rows[order[kept]]]
+            else:
+                found = (
+                    [rows]
+                    if order is None
+                    else [chunk.pool_regions(rows, o) for o in (None, order)]
+                )
+            own = slice(start, start := start + len(found[0]))
+            for target, vectors in zip(self._vectors, found, strict=True):
+                target[own] = vectors
+        return self._vectors
 
 
 def tile_tokens(table: pd.DataFrame) -> np.ndarray:
@@ -170,9 +173,9 @@ def tile_tokens(table: pd.DataFrame) -> np.ndarray:
     )
 
 
-def _shuffle(table: pd.DataFrame, seed: int) -> Tensor:
+def _shuffle(table: pd.DataFrame, rng: np.random.Generator) -> Tensor:
     """An order of the rows that permutes each image's tokens on their own."""
-    rng, order, tokens = np.random.default_rng(seed), np.arange(len(table)), tile_tokens(table)
+    order, tokens = np.arange(len(table)), tile_tokens(table)
     for own in table.iloc[tokens].groupby(["id", "image"], sort=False).indices.values():
         order[tokens[own]] = rng.permutation(tokens[own])
     return torch.from_numpy(order)

@@ -29,18 +29,20 @@ class Survey:
     """For each distinct entry: an example that gives it, its number of rows, and of tokens."""
     jobs: dict[str, Job] = field(default_factory=dict)
     """The first jobs, so that a small run tokenizes once. A large one does so again, by window."""
-    regions: dict[str, list[Block]] = field(default_factory=dict)
+    regions: dict[str, tuple[Example, list[str]]] = field(default_factory=dict)
+    """For each distinct set of regions and tokens: an example with it, and its entries."""
     pictures: dict[str, Picture] = field(default_factory=dict)
 
     @property
     def keys(self) -> list[str]:
         """Every entry that the records refer to."""
-        blocks = [block for found in self.regions.values() for block in found]
-        return [*self.work, *self.pictures, *(block.keys[0] for block in blocks)]
+        return [*self.work, *self.pictures, *(k for _, own in self.regions.values() for k in own)]
 
-    def annotations(self, stored: set[str]) -> Iterator[Block]:
+    def annotations(self, encoder: Encoder, spec: Spec, stored: set[str]) -> Iterator[Block]:
         """The region and picture entries that are not stored yet."""
-        for blocks in self.regions.values():
+        missing = [example for example, keys in self.regions.values() if not stored >= {*keys}]
+        for job in make_jobs(encoder, spec, missing):
+            blocks = _region_entries(job, None if spec.pool else job.token_rows(encoder, spec))
             yield from (block for block in blocks if block.keys[0] not in stored)
         for key, picture in self.pictures.items():
             if key not in stored:
@@ -50,7 +52,6 @@ class Survey:
 
 def survey(encoder: Encoder, spec: Spec, examples: Sequence[Example], *, progress: bool) -> Survey:
     found, n_tokens = Survey(), 0
-    groups: dict[str, str] = {}
     _hash_pictures(encoder, examples)
     jobs = make_jobs(encoder, spec, examples)
     for job in tqdm(jobs, "Checking", len(examples), disable=not progress, delay=2, leave=False):
@@ -65,13 +66,14 @@ def survey(encoder: Encoder, spec: Spec, examples: Sequence[Example], *, progres
             "pixels": digest(*(picture.digest for picture in prompt.pictures)),
             "edits": digest(*((edit.effect, at.tolist()) for edit, at in job.request.edits)),
         }
-        same = groups.setdefault(content["pixels" if prompt.pictures else "prompt"], example.id)
+        turns = _stored_turns(example)
+        same = content["pixels"] if prompt.pictures else digest(turns)
         record: dict[str, Any] = {
             "id": example.id,
-            "group": same if example.group is None else example.group,
+            "group": same[:16] if example.group is None else example.group,
             "labels": example.labels,
             "region_labels": example.region_labels,
-            "messages": _stored_turns(example),
+            "messages": turns,
             "reply": example.reply and asdict(example.reply),
             "rows": job.key,
             "content": " ".join(value[:8] for value in content.values()),
@@ -127,14 +129,19 @@ def _regions(found: Survey, encoder: Encoder, spec: Spec, job: Job) -> list[str]
     rows = None if spec.pool else job.token_rows(encoder, spec)
     name = digest(*prompt.regions, *([rows.image, rows.box] if rows else []))
     if name not in found.regions:
-        boxes = selection.region_rows(prompt)
-        found.regions[name] = [_entry("regions", box=boxes.box, image=boxes.image)]
-        weights = selection.region_weights(prompt, rows) if rows else None
-        if weights is not None:
-            region, row = weights.nonzero().T.contiguous()
-            entry = _entry("weights", region=region, row=row, weight=weights[region, row])
-            found.regions[name].append(entry)
-    return [block.keys[0] for block in found.regions[name]]
+        found.regions[name] = (
+            prompt.example,
+            [block.keys[0] for block in _region_entries(job, rows)],
+        )
+    return found.regions[name][1]
+
+
+def _region_entries(job: Job, rows: selection.Rows | None) -> Iterator[Block]:
+    boxes = selection.region_rows(job.request.prompt)
+    yield _entry("regions", box=boxes.box, image=boxes.image)
+    if rows and (weights := selection.region_weights(job.request.prompt, rows)) is not None:
+        region, row = weights.nonzero().T
+        yield _entry("weights", region=region, row=row, weight=weights[region, row])
 
 
 def _entry(kind: str, **tensors: torch.Tensor) -> Block:

@@ -1,5 +1,6 @@
 """A label as a probe's target: one value for each row, and how predictions of it are scored."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,6 +67,19 @@ class Labelled:
     @cached_property
     def _chunks(self) -> list[Cache]:
         return self.cache.chunks(_CHUNK_BYTES // (4 * self.cache.info["width"]))
+
+    def encoded_for(self, classes: list[Any] | None, *, strict: bool = True) -> Tensor:
+        """The targets for a fitted head, which is wrong on any class that it does not have."""
+        y = encode(self.values, classes)
+        if classes and (unknown := (~y.any(1)).nonzero()[:, 0].tolist()):
+            finding = (
+                f"{len(unknown)} of {len(y)} rows have a {self.target} such as "
+                f"{self.values[unknown[0]]!r}, but the head's classes are {listed(classes)}."
+            )
+            if strict and len(unknown) > len(y) / 10:
+                raise InputError(f"{finding} Spell them alike, or leave those examples out.")
+            warnings.warn(f"{finding} They count as wrong.", stacklevel=3)
+        return y
 
     def batches(self, layers: Sequence[Layer]) -> Iterator[Tensor]:
         """The rows as [layer, row, d], a part at a time."""

@@ -18,15 +18,23 @@ ROOT = Path(__file__).parents[1]
 def test_the_wheel_runs_beside_a_users_own_folders(checkpoint, tmp_path):
     site, work = tmp_path / "site", tmp_path / "work"
     pip = [sys.executable, "-m", "pip", "-q"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT], check=True)
-    subprocess.run([*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")], check=True)
+    subprocess.run(
+        [*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT], check=True
+    )
+    subprocess.run(
+        [*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")], check=True
+    )
     for folder in ("experiments", "caches"):
         (work / folder).mkdir(parents=True)
-    (work / "experiments/mine.py").write_text("import caches, interp; print(caches.__file__, interp.__file__)")
+    (work / "experiments/mine.py").write_text(
+        "import caches, interp; print(caches.__file__, interp.__file__)"
+    )
 
     def run(*argv):
         environment = os.environ | {"PYTHONPATH": str(site)}
-        return subprocess.check_output([sys.executable, "-m", *argv], cwd=work, env=environment, text=True)
+        return subprocess.check_output(
+            [sys.executable, "-m", *argv], cwd=work, env=environment, text=True
+        )
 
     assert all(path.startswith(str(site)) for path in run("experiments.mine").split())
     run("experiments.cache", "--model", checkpoint("qwen3_5"), "--n-mazes", "3")
@@ -35,9 +43,18 @@ def test_the_wheel_runs_beside_a_users_own_folders(checkpoint, tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    names = [f"{path.parent.name}.{path.stem}" for folder in ("experiments", "analyses") for path in ROOT.glob(f"{folder}/[a-z]*.py")]
-    script = f"import sys, {', '.join(names)}; print({{'torch', 'pandas', 'numpy'}} & set(sys.modules))"
-    assert len(names) == 7 and subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+    names = [
+        f"{path.parent.name}.{path.stem}"
+        for folder in ("experiments", "analyses")
+        for path in ROOT.glob(f"{folder}/[a-z]*.py")
+    ]
+    script = (
+        f"import sys, {', '.join(names)}; print({{'torch', 'pandas', 'numpy'}} & set(sys.modules))"
+    )
+    assert (
+        len(names) == 7
+        and subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+    )
 
 
 def failure(command, argv, capsys):
@@ -47,8 +64,12 @@ def failure(command, argv, capsys):
     return capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("inputs", "small"), [("mazes", "SmolVLM-256M"), ("actions", "SmolLM2-135M")])
-def test_an_unreachable_default_model_gives_the_command_for_a_small_one(inputs, small, capsys, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("inputs", "small"), [("mazes", "SmolVLM-256M"), ("actions", "SmolLM2-135M")]
+)
+def test_an_unreachable_default_model_gives_the_command_for_a_small_one(
+    inputs, small, capsys, monkeypatch, tmp_path
+):
     def unreachable(*_, **__):
         raise OSError("no connection\nand a long story")
 
@@ -56,7 +77,9 @@ def test_an_unreachable_default_model_gives_the_command_for_a_small_one(inputs, 
     monkeypatch.setattr("interp.models.model.cached_file", unreachable)
     first, second = failure(cache, ["--inputs", inputs], capsys).splitlines()
     assert "Cannot load the model Qwen/" in first and not any(tmp_path.iterdir())
-    assert second.endswith(f"python -m experiments.cache --inputs {inputs} --model HuggingFaceTB/{small}-Instruct")
+    assert second.endswith(
+        f"python -m experiments.cache --inputs {inputs} --model HuggingFaceTB/{small}-Instruct"
+    )
 
 
 def test_bad_input_gets_one_line(checkpoint, maze_cache, tmp_path, capsys):
@@ -78,7 +101,10 @@ def test_bad_input_gets_one_line(checkpoint, maze_cache, tmp_path, capsys):
 def test_inspect_shows_the_layout_without_a_cache(checkpoint, tmp_path, capsys):
     cache.main(["--model", checkpoint("qwen3_5"), "--inspect", "--out", tmp_path])
     printed = capsys.readouterr().out
-    assert "3 linear_attention, 1 full_attention" in printed and "17x17 tokens over (0, 0, 552, 552)" in printed
+    assert (
+        "3 linear_attention, 1 full_attention" in printed
+        and "17x17 tokens over (0, 0, 552, 552)" in printed
+    )
     assert {path.name for path in tmp_path.iterdir()} == {"token-grid.png", "token-grid.pdf"}
 
 

@@ -90,3 +90,22 @@ def test_steering_acts_at_every_step(tiny):
     unsteered = plain_reply(model, example, 20, {256, 258})
     with plain_blocks(model)[1].register_forward_hook(lambda _, x, y: y + vector.to(y)):
         assert steered.reply.token_ids == plain_reply(model, example, 20, {256, 258}) != unsteered
+
+
+def test_replay_puts_an_edit_on_the_last_token_where_generation_did(tiny):
+    model, edit = tiny("qwen2"), interp.edits.ablate(layer=1, tokens="last", value=1.0)
+    replied = interp.generate(model, ["Hello"], max_new_tokens=3, edits=edit)
+    rows = interp.capture(model, replied, tokens="all", edits=edit).read("0", 1)
+    assert (rows == 1).all(1).nonzero().flatten().tolist() == [len(rows) - 4]
+    with pytest.raises(interp.InputError, match="positions in order"):
+        interp.capture(model, replied, edits=interp.edits.patch(rows[:2], layer=1, tokens=[7, 3]))
+
+
+def test_weights_changed_after_decoding_are_the_ones_used(checkpoint):
+    model = interp.load_model(checkpoint("qwen2"))
+    (before,) = interp.generate(model, ["Hello"], max_new_tokens=12)
+    model.module.model.layers[0].mlp.up_proj.weight.data *= -3
+    (after,) = interp.generate(model, ["Hello"], max_new_tokens=12)
+    assert (
+        after.reply.token_ids == plain_reply(model, after, 12, {256, 258}) != before.reply.token_ids
+    )

@@ -166,6 +166,23 @@ def test_spans_and_responses_select_their_own_text(tiny, family):
         interp.capture(model, [example], tokens="twice")
 
 
+def test_a_generator_may_redraw_one_canvas():
+    canvas = Image.new("L", (4, 4))
+    examples = interp.read_examples(
+        {"image": canvas.paste(n, (0, 0, 4, 4)) or canvas} for n in range(3)
+    )
+    assert [example.image.getpixel((0, 0))[0] for example in examples] == [0, 1, 2]
+
+
+def test_a_response_is_what_follows_the_thinking(tiny):
+    turns = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "<think>yes</think>\nyes"},
+    ]
+    cache = interp.capture(tiny("qwen3_5"), [{"messages": turns}], tokens="response")
+    assert words_of(tiny("qwen3_5"), cache) == "yes"
+
+
 def test_a_generators_images_wait_on_disk(tmp_path):
     stream = (interp.Example(n, image=noise(16, 16, n)) for n in range(300))
     last = interp.read_examples(stream, spool=tmp_path)[-1]

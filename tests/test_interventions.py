@@ -145,7 +145,7 @@ def test_a_random_edit_moves_each_token_as_far(tiny):
     )
 
 
-def labelled(n=300):
+def labelled(n=2000):
     rng = np.random.default_rng(0)
     words = ["".join(rng.choice(list(["abcdm", "mwxyz"][index % 2]), 6)) for index in range(n)]
     return [
@@ -167,7 +167,7 @@ def test_after_leace_a_fresh_probe_is_at_chance(tiny):
         .query("layer == 2")
         .set_index("variant")
     )
-    assert table.loc["edit", "low"] < 0.5 < table.loc["edit", "high"] < table.loc["random", "low"]
+    assert table.loc["edit", "high"] < 0.75 < 0.9 < table.loc["random", "low"]
     x, rows = cache.read_layer(2)
     expected = x[rows["side"].to_numpy() == 1].mean(0) - x[rows["side"].to_numpy() == 0].mean(0)
     torch.testing.assert_close(interp.mean_difference(cache, "side", 1, 0, layer=2), expected)

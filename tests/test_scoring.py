@@ -37,6 +37,10 @@ def test_the_studys_worked_cases():
         f"FINAL ANSWER: DD\nNo, wait.\nFINAL ANSWER: {WAY}UUUU\n\nThat is my final answer.",
         f"<think>FINAL ANSWER: U</think>The final answer is: $\\boxed{{{WAY}}}$",
         "FINAL ANSWER: R4 D2 L4 D2 R6",
+        "FINAL ANSWER: R 4, D(2), L 4, D 2, R 6",
+        "FINAL ANSWER: 4xR 2xD 4 L 2 D 6xR",
+        f"So the final answer is {WAY}\nFinal answer verified.",
+        f"FINAL ANSWER: I'd say the path is:\n\n{WAY}",
         "FINAL ANSWER: 4R, 2D, 4L, 2D, 6R",
         "FINAL ANSWER: R x 4, down, down, left 4, Dx2, right six times",
         "FINAL ANSWER: →→→→↓↓←←←←↓↓→→→→→→",
@@ -48,7 +52,9 @@ def test_moves_are_read_in_any_dress(reply):
     assert found.solved and found.path == L1.path
 
 
-@pytest.mark.parametrize("arrow", ["->", "→", "=>", "-->", "⟶", "to", "\\rightarrow", "\u2013>"])
+@pytest.mark.parametrize(
+    "arrow", ["->", "→", "=>", "-->", "⟶", "to", "\\rightarrow", "\\Longrightarrow", "\u2013>"]
+)
 @pytest.mark.parametrize("separator", ["; ", ",\n- ", ", "])
 def test_runs_are_read_with_any_arrow(arrow, separator):
     text = RUNS.replace("->", arrow).replace("; ", separator).replace(",5", ", 5").lower()
@@ -63,6 +69,8 @@ def test_runs_are_read_with_any_arrow(arrow, separator):
         "From the top-left, go right 4 steps, two cells down, left by 4, down twice and 6 to the right.",
         "1. Right (4 steps)\n2. Down (2 steps)\n3. Left (4 steps)\n4. Down (2 steps)\n5. Right (6 steps)",
         "S is (1,1), E is (5,7).\n(1,1) → (1,5) → (3,5) → (3,1) → (5,1) → (5,7)\nSo (1,1) joins (5,7).",
+        "S is at (1,1) and E is at (5,7). Go right to (1,5), then (3,5), (3,1), (5,1), (5,7).",
+        "From (1,1) to (5,7), avoiding (2,2): right 4, down 2, left 4, down 2, right 6.",
         f"Sure! The path is **{WAY}**.",
         RUNS,
     ],
@@ -131,6 +139,14 @@ def test_points_types_and_sizes_are_read():
         "(1, 1): S\n(1,3) is open floor\n(0,0) - wall",
     ):
         assert reading.cell_types(reply, asked) == ["floor", "wall", "start"]
+    for reply in (
+        "Black is wall and white is floor:\nfloor\nwall\nstart",
+        "Let us start with the list. PATH, WALL, START",
+        "(1,3): not a wall, FLOOR\n(0,0): WALL\n(1,1): START\nNote (1,1) is next to a wall.",
+    ):
+        assert reading.cell_types(reply, asked) == ["floor", "wall", "start"]
+    assert reading.points('Cell [3, 5] is at {"point_2d": (400, 300)}') == [(400, 300)]
+    assert reading.grid_size("13 cells by 11 cells (11x9 inside the wall)") == (13, 11)
     assert reading.cell_types("It's a wall", asked) == ["wall", None, None]
     for reply in (
         "13x11",

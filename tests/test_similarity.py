@@ -157,7 +157,7 @@ def with_activations(cache, monkeypatch, make):
 def test_on_noise_the_excess_covers_zero_although_the_raw_gap_does_not(maze_cache, monkeypatch):
     rng = torch.Generator().manual_seed(0)
     with_activations(
-        maze_cache, monkeypatch, lambda c: torch.randn(sum(c.n_rows), 32, generator=rng)
+        maze_cache, monkeypatch, lambda c: torch.randn(sum(c.n_rows), 64, generator=rng)
     )
     runs = [maze_curves(maze_cache, seed=seed, progress=False) for seed in range(4)]
     covered = np.concatenate([(run["excess_low"] <= 0) & (run["excess_high"] >= 0) for run in runs])
@@ -168,11 +168,11 @@ def test_on_noise_the_excess_covers_zero_although_the_raw_gap_does_not(maze_cach
 
 def test_planted_spatial_structure_is_found(maze_cache, monkeypatch):
     rng = torch.Generator().manual_seed(0)
-    waves = torch.randn(2, 32, generator=rng) / 150
+    waves = torch.randn(2, 64, generator=rng) / 150
 
     def smooth(cache):
         corners = torch.tensor(cache.table()[["x0", "y0"]].to_numpy())
-        return (corners @ waves).sin() + torch.randn(len(corners), 32, generator=rng)
+        return (corners @ waves).sin() + torch.randn(len(corners), 64, generator=rng)
 
     curves = maze_curves(with_activations(maze_cache, monkeypatch, smooth), layers=[1])
     assert (

@@ -61,7 +61,10 @@ def test_only_added_examples_are_computed_and_labels_change_freely(
     assert not n_tokens_run and unloaded._module is None
     cache = interp.capture(tiny("qwen3_5"), examples, out=tmp_path)
     assert n_tokens_run == [cache.select("3").table()["position"].max() + 1]
-    assert cache.example("0").rows == cache.example("2").rows and cache.example("2").group == "0"
+    assert (
+        cache.example("0").rows == cache.example("2").rows
+        and cache.example("2").group == cache.example("0").group
+    )
 
 
 def test_whatever_changed_is_named_and_nothing_is_lost(tmp_path):
@@ -273,3 +276,31 @@ def test_what_is_no_cache_is_refused(tiny, tmp_path):
     (tmp_path / "manifest.json").write_text('{"format": "interp-cache", "version": 99}')
     with pytest.raises(interp.CacheError, match="format 99"):
         interp.open_cache(tmp_path)
+
+
+def test_parts_with_different_settings_cannot_mix(tiny, tmp_path):
+    with Transaction(tmp_path, part="1-of-2") as other:
+        other.begin({"dtype": "bfloat16"}, {})
+        with pytest.raises(interp.CacheError, match="with other settings"):
+            interp.capture(tiny("qwen2"), MANY, out=tmp_path, shard=(0, 2))
+
+
+def test_an_open_cache_outlives_a_run_that_adds_to_it(tiny, tmp_path):
+    first = interp.capture(tiny("qwen2"), MANY[:2], out=tmp_path)
+    second = interp.capture(tiny("qwen2"), MANY, out=tmp_path)
+    assert len(first.examples) == 2 and torch.equal(first.read("1", 2), second.read("1", 2))
+
+
+def test_switching_an_adapter_off_changes_the_identity_and_the_numbers(checkpoint):
+    class Adapter(torch.nn.Module):
+        adapter_layer_names, active_adapters, disable_adapters = (), ("a",), False
+
+        def forward(self, x):
+            return x * (1 if self.disable_adapters else 2)
+
+    model = interp.load_model(checkpoint("qwen2"))
+    model.module.model.layers[0].mlp.act_fn = adapter = Adapter()
+    on = interp.capture(model, MANY[:1])
+    adapter.disable_adapters = True
+    off = interp.capture(model, MANY[:1])
+    assert on.settings != off.settings and error(on.vectors(1), off.vectors(1)) > 0.01

@@ -29,7 +29,7 @@ def _curve(
     """A line over layers. "final" is the last layer normed, so it stands apart as a point."""
     x, final = rows["layer"] + _final_gap(rows) * rows["normed"], rows["normed"]
     dotted = (~final).sum() < 8 and "linestyle" not in style
-    axes.plot(x[~final], rows[column][~final], marker="o" * dotted, markersize=3, **style)
+    axes.plot(x[~final], rows[column][~final], marker="o" if dotted else "", markersize=3, **style)
     axes.plot(
         x[final], rows[column][final], "o" if band else "_", markersize=5, color=style["color"]
     )

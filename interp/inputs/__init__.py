@@ -44,8 +44,10 @@ def read_examples(
     names = count()
 
     def spooled(image: ImageSource) -> ImageSource:
-        if not isinstance(image, Image.Image) or spool is None or len(found) < 256:
+        if not isinstance(image, Image.Image):
             return image
+        if spool is None or len(found) < 256:
+            return open_image(image)  # a copy: a generator may reuse or close its image
         open_image(image).save(path := spool / f"{next(names)}.png", compress_level=1)
         return path
 

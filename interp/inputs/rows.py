@@ -52,7 +52,7 @@ def to_example(row: Any, index: int, origin: str, options: Options) -> Example:
     else:
         fields = _fields({"prompt": row} if isinstance(row, str) else row, options)
         if masks := fields.pop("masks", None):
-            paths = [options.base / path for path in masks]
+            paths = [options.base.absolute() / path for path in masks]
             fields["regions"] = LazyMasks(len(paths), partial(_read_masks, paths))
         grid = fields.pop("regions") if isinstance(fields.get("regions"), _Grid) else None
         labelled = fields.pop("region_labels", {}) if "regions" not in fields else None
@@ -80,7 +80,8 @@ def _fields(row: Any, options: Options) -> dict[str, Any]:
                 raise InputError(f"Two columns give the {field}. Rename one.")
             fields[field] = value
         if not options.fields(column):
-            labels[str(column)] = value
+            known = plain_name(column) in ("split", "condition")
+            labels[plain_name(column) if known else str(column)] = value
     if missing := [own for field, own in options.columns.items() if field not in fields]:
         raise InputError(f"There is no column {listed(missing)}. There are {listed(row)}.")
     if not fields.keys() & set(CONTENT_FIELDS):

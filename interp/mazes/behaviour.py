@@ -26,7 +26,6 @@ from interp.mazes.replies import Replies, ask, read_replies
 from interp.mazes.study import cell_labels
 from interp.models.model import Model
 from interp.probing import fit_probes
-from interp.rendering import can_think
 from interp.text import read_text
 
 _N_FOLDS = 4
@@ -67,31 +66,28 @@ def run_behaviour(
     every = {q.id: (name, q) for name, make in EXPERIMENTS.items() for q in make(mazes)}
     asked = {id: own for id, own in every.items() if experiment in (own[0], "all")}
     if replies is not None:
-        answers = read_replies(Path(replies), every)
-        asked, notes = _answered(asked, answers), [f"Replies from {Path(replies).name}."]
+        answers, note = read_replies(Path(replies), every), f"Replies from {Path(replies).name}."
+        asked = _answered(asked, answers)
     elif model is None:
-        answers, notes = (
+        answers, note = (
             {id: (q.known, True) for id, (_, q) in asked.items()},
-            ["The known solutions."],
+            "The known solutions.",
         )
         _export([question for _, question in asked.values()], texts, out)
     else:
-        asked = {id: own for id, own in asked.items() if model.sees or own[1].axes is None}
-        if not asked:
+        usable = {id: own for id, own in every.items() if model.sees or own[1].axes is None}
+        if not (wanted := asked.keys() & usable.keys()):
             raise InputError(f"{experiment} shows images, but {model.name} reads only text.")
-        examples = [question.example(texts, thinking=thinking) for _, question in asked.values()]
-        answers = ask(model, examples, out, max_new_tokens=max_new_tokens, overwrite=overwrite)
-        # The prompt opens the thinking, so a reply that never closes it is all thinking.
-        opens = thinking and can_think(model)
-        answers = {
-            id: ("<think>" * (opens and not ended) + text, ended)
-            for id, (text, ended) in answers.items()
-        }
-        notes = [f"{model.name}, greedy, at most {max_new_tokens} new tokens."]
-        notes += ["It reads only text, so the questions with images are left out."] * (
-            not model.sees
+        examples = [question.example(texts, thinking=thinking) for _, question in usable.values()]
+        answers = ask(
+            model, examples, wanted, out, max_new_tokens=max_new_tokens, overwrite=overwrite
         )
-    marks = _marks(asked, answers, out)
+        # Experiments that an earlier run finished in this folder stay among its results.
+        unfinished = {name for id, (name, _) in usable.items() if id not in answers}
+        asked = {id: own for id, own in usable.items() if own[0] not in unfinished}
+        note = f"{model.name}, greedy, at most {max_new_tokens} new tokens."
+        note += "" if model.sees else " It reads only text, so questions with images are left out."
+    marks, notes = _marks(asked, answers, out), [note]
     published = (
         model is not None and is_study_model(model.name) and model.recipe.random_seed is None
     )

@@ -33,7 +33,9 @@ class LivePolicy:
     traces: list[dict[str, Any]] = field(default_factory=list)
 
     def __call__(self, states: list[Maze]) -> list[str]:
-        found = self.predictor([self.make(state) for state in states])
+        found = self.predictor(
+            [replace(e, id=f"{e.id}#{n}") for n, e in enumerate(map(self.make, states))]
+        )
         self.traces += found.to_dict("records")
         return list(found["prediction"])
 

@@ -146,9 +146,7 @@ def looks_like_mazes(text: str) -> bool:
 def read_mazes(path: str | os.PathLike[str]) -> list[Maze]:
     """The mazes of a text file. Blank lines separate them, and a line of words is a title."""
     path = Path(path)
-    lines = [
-        "" if re.search(r"[^\WSEse]{2}", line) else line for line in read_text(path).split("\n")
-    ]
+    lines = ["" if _is_title(line) else line for line in read_text(path).split("\n")]
     blocks = re.split(r"\n\s*\n", "\n".join(lines).strip())
     if sum(block.upper().count("S") for block in blocks) == 1:
         blocks = ["\n".join(blocks)]
@@ -158,3 +156,9 @@ def read_mazes(path: str | os.PathLike[str]) -> list[Maze]:
             name = f"{path.stem}-{number}" if len(blocks) > 1 else path.stem
             found.append(Maze.from_text(block, name=name))
     return found
+
+
+def _is_title(line: str) -> bool:
+    """Mostly letters, unlike a row with a few wrong signs in it."""
+    n_letters = len(re.findall(r"[^\W\d_SEse]", line))
+    return n_letters >= 2 and n_letters > line.count("#") + line.count(".")

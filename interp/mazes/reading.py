@@ -13,9 +13,10 @@ Run = tuple[str | None, list[Cell]]
 """A direction, if one was written, and the cells that were listed with it."""
 
 _FINAL = re.compile(
-    r"final[ _*-]{0,4}answer[ \t*_`]{0,8}(?:is\b)?[ \t*_`]{0,8}[:=\uff1a]"
-    r"|^[ \t#*_>`-]{0,12}final[ _]?answer\b(?: is\b)?",
-    re.I | re.M,
+    r"final[ _*-]{0,4}answer[ \t*_`]{0,8}"
+    r"(?:(?:is\b)?[ \t*_`]{0,8}[:=\uff1a]|is\b(?! correct)"
+    r"|(?=\r?\n|(?-i:[UDLR]+\b)))",
+    re.I,
 )
 _CELL = re.compile(
     r"[(\[] ?(?:r(?:ow)? ?)?(-?\d{1,6}) ?, {0,3}(?:c(?:ol(?:umn)?)? ?)?(-?\d{1,6}) ?[)\]]", re.I
@@ -34,19 +35,30 @@ _SPOKEN = re.compile(
     re.I,
 )
 _NUMBER = r"(-?\d{1,9}(?:\.\d{1,20})?)"
-_POINT = re.compile(
-    rf"\[\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\]|\bx\W{{1,4}}{_NUMBER}\W{{1,20}}y\W{{1,4}}{_NUMBER}"
+_PAIR = rf"\s{{0,40}}{_NUMBER}\s{{0,40}},\s{{0,40}}{_NUMBER}\s{{0,40}}"
+_POINTS = (
+    re.compile(rf"point(?:2d)?\W{{0,6}}[(\[]{_PAIR}[)\]]", re.I),
+    re.compile(rf"\bx\W{{1,4}}{_NUMBER}\W{{1,20}}y\W{{1,4}}{_NUMBER}", re.I),
+    re.compile(rf"\[{_PAIR}\]"),
 )
-_TYPES = {"wall": "wall", "floor": "floor", "open": "floor", "corridor": "floor", "start": "start"}
-_TYPES |= {"s": "start", "goal": "goal", "e": "goal", "end": "goal", "exit": "goal"}
-_TYPE = re.compile(rf"(?<![\w'\u2019])({'|'.join(_TYPES)})\b(?: floor\b| \([se]\))?", re.I)
+_TYPES = {"wall": "wall", "floor": "floor", "open": "floor", "corridor": "floor", "path": "floor"}
+_TYPES |= {
+    "start": "start",
+    "s": "start",
+    "goal": "goal",
+    "e": "goal",
+    "end": "goal",
+    "exit": "goal",
+}
+_TYPE = re.compile(
+    rf"(?<![\w'\u2019])(?<!not )(?<!not a )({'|'.join(_TYPES)})\b(?: floor\b| \([se]\))?", re.I
+)
 
 
 def _plain(text: str) -> str:
     """Without markdown, LaTeX wrappers and the numbers of a list."""
-    text = re.sub(
-        r"```\w*\n|\\(?:boxed|text\w{0,2}|mathrm|rightarrow|to)\b|</?[a-z]{4,12}>", " ", text
-    )
+    latex = r"\\(?:boxed|text\w{0,2}|mathrm|[A-Za-z]{0,12}arrow|to|mapsto)\b"
+    text = re.sub(rf"```\w*\n|{latex}|</?answer>", " ", text)
     text = re.sub(r"(?im)^[ \t]{0,8}(?:step )?\d{1,4}[.):](?=\s)", "", text)
     return re.sub(r"[*_`$]", "", text)
 
@@ -54,24 +66,31 @@ def _plain(text: str) -> str:
 def final_answer(text: str) -> str | None:
     """The paragraph after the last FINAL ANSWER."""
     ends = [found.end() for found in _FINAL.finditer(text)]
-    return (
-        re.split(r"\n[ \t\r]*\n", _plain(text[ends[-1] :]).strip(), maxsplit=1)[0] if ends else None
-    )
+    if not ends:
+        return None
+    rest = re.sub(r":\s+", ": ", _plain(text[ends[-1] :])).strip()
+    return re.split(r"\n[ \t\r]*\n", rest, maxsplit=1)[0]
 
 
 def listed_moves(text: str) -> str:
-    """Letters, words or arrows at the start of the text, up to the first word that is no move."""
+    """Letters, words or arrows: from the first move up to the next word that is none."""
     text, moves = _SPOKEN.sub(lambda found: f" {_spoken(found)} ", text), ""
-    text = re.sub(r"(?i)(?<=[udlr]) ?[x\xd7] ?(?=\d)", "", text)
-    for token in re.finditer(r"[^\W_]+", text):
+    # A count beside a lone letter belongs to it, on the side where the answer puts its first.
+    counted_first = re.match(r"\W*\d", text)
+    before, after = (
+        r"(\d) ?[x\xd7]? ?([udlr])\b",
+        r"\b([udlr]) ?[x\xd7(]? ?(\d+\b)(?! ?(?:moves|steps))",
+    )
+    text = re.sub(before if counted_first else after, r"\1\2", text, flags=re.I)
+    for token in re.finditer(r"(?<!['\u2019])\b[^\W_]+", text):
         word = token[0].upper()
+        if len(moves) == MAX_MOVES:
+            break
         if re.fullmatch(r"[0-9]*[UDLR][0-9UDLR]*", word) and not re.search(r"\d{5}", word):
-            counted_first = word[0].isdecimal()
-            for pair in re.findall(r"(\d*)(\D)" if counted_first else r"(\D)(\d*)", word):
-                count, letter = pair if counted_first else pair[::-1]
+            for pair in re.findall(r"(\d*)(\D)" if word[0].isdecimal() else r"(\D)(\d*)", word):
+                count, letter = pair if word[0].isdecimal() else pair[::-1]
                 moves += (letter * int(count or 1))[: MAX_MOVES - len(moves)]
-        elif word not in ("AND", "THEN", "S", "MOVE", "GO"):
-            text = text[: token.start()]
+        elif moves and word not in ("AND", "THEN", "MOVE", "GO"):
             break
     # Between letters an arrow is a separator. Alone, arrows are the moves.
     return moves or "".join(_ARROWS.get(sign, "") for sign in text[:MAX_MOVES])
@@ -104,7 +123,7 @@ def listed_runs(text: str) -> list[Run]:
     return [run for run in runs if run[1]]
 
 
-def prose_path(text: str, start: Cell) -> str | list[Cell]:
+def prose_path(text: str, start: Cell, goal: Cell) -> str | list[Cell]:
     """Moves or waypoints from free prose: a string of letters, else listed cells, else words."""
     text = final_answer(text) or _plain(text)
     if strings := re.findall(r"\b[UDLR](?:[ ,>→-]{0,4}[UDLR]){3,}\b(?! ?\()", text):
@@ -116,17 +135,19 @@ def prose_path(text: str, start: Cell) -> str | list[Cell]:
         chains[-1].append(cell)
     chain = max(reversed(chains), key=len)
     spoken = "".join(map(_spoken, _SPOKEN.finditer(text)))[:MAX_MOVES]
-    # Two cells are mostly just S and E being named.
-    if len(chain) > 2 or (len(chain) == 2 and not spoken):
-        return chain if chain[0] == start else [start, *chain]
-    return spoken or listed_moves(text)
+    # Replies often name S and E, and perhaps a wall, before they give a route.
+    between = [cell for cell in chain if cell not in (start, goal)]
+    if len(between) > 1 or (len(chain) > 1 and not spoken):
+        rest = chain[1:] if chain[0] == start else chain
+        return [start, *(rest[1:] if rest[0] == goal and between else rest)]
+    return spoken or (listed_moves(text) if not re.search(r"[a-z]{2}", text) else "")
 
 
 def points(text: str) -> list[tuple[float, float]]:
     """The (x, y) pairs of the last block that has any. JSON may be broken or cut off."""
-    blocks = [_POINT.findall(block) for block in (final_answer(text) or text).split("```")]
-    found: list[tuple[str, ...]] = next((block for block in reversed(blocks) if block), [])
-    return [(float(a or c), float(b or d)) for a, b, c, d in found]
+    blocks = (final_answer(text) or text).replace("_", "").split("```")
+    readings = (pattern.findall(block) for pattern in _POINTS for block in reversed(blocks))
+    return [(float(x), float(y)) for x, y in next(filter(None, readings), list[tuple[str, str]]())]
 
 
 def cell_types(text: str, asked: list[Cell]) -> list[str | None]:
@@ -135,29 +156,38 @@ def cell_types(text: str, asked: list[Cell]) -> list[str | None]:
         r"(?i)wall, floor, start,? (?:or|and) goal", "", final_answer(text) or _plain(text)
     )
     first, *rest = _CELL.split(text)
-    named = {
-        (int(row), int(column)): _TYPES.get(word[1].lower())
-        for row, column, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True)
-        if (word := _TYPE.search(after))
-    }
-    in_order = [_TYPES.get(word.lower()) for word in _TYPE.findall(text)]
-    word_first = _TYPE.search(first.rpartition("\n")[2]) is not None
-    if named and not word_first and (len(named) > 1 or len(in_order) == 1):
+    named: dict[Cell, str | None] = {}
+    for row, column, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        if words := _type_words(after):
+            named.setdefault((int(row), int(column)), words[0])
+    if len(named) > 1 and not _type_words(first.rpartition("\n")[2].rpartition(":")[2]):
         return [named.get(cell) for cell in asked]
+    # Words in a sentence that leads up to the list are not answers.
+    in_order = _type_words(text.rpartition(":\n")[2]) or _type_words(text)
     return [*in_order, *[None] * len(asked)][: len(asked)]
 
 
+def _type_words(text: str) -> list[str | None]:
+    """Where some are written in capitals, as asked, the others are prose."""
+    words = _TYPE.findall(text)
+    capitals = [word for word in words if word.isupper() and len(word) > 1]
+    is_prose = len(re.findall(r"[A-Za-z]{2,}", text)) > len(words) + 1
+    return [_TYPES.get(word.lower()) for word in (capitals if capitals and is_prose else words)]
+
+
 def grid_size(text: str) -> tuple[int, int] | None:
-    """The last size that is stated, as rows and columns."""
+    """The last size that is stated, as rows and columns. One in brackets is an aside."""
     text, n = final_answer(text) or _plain(text), r"(?<!\d)(\d{1,4})(?!\d)"
     forms = (
-        rf"{n}(?: rows?)? ?(?:x|\xd7|by|\\times) ?{n}",
+        rf"{n}(?: rows?| cells?)? ?(?:x|\xd7|by|\\times) ?{n}",
         rf"{n} rows?\D{{1,30}}{n} col",
         rf"rows?\W{{1,4}}{n}\W{{1,10}}col\w{{0,5}}\W{{1,4}}{n}",
     )
-    found = [match for form in forms for match in re.finditer(form, text, re.I)]
-    last = max(found, key=lambda match: match.end(), default=None)
-    return last and (int(last[1]), int(last[2]))
+    for own in (re.sub(r"\([^()]{0,200}\)", "", text), text):
+        if found := [match for form in forms for match in re.finditer(form, own, re.I)]:
+            last = max(found, key=lambda match: match.end())
+            return int(last[1]), int(last[2])
+    return None
 
 
 def is_looping(text: str) -> bool:

@@ -1,7 +1,7 @@
 """Getting replies to the questions: from a model, saved as they come, or from a file."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,14 @@ from tqdm.auto import tqdm
 
 from caches import digest
 from caches.manifest import differences
-from interp import results
+from interp import generation, results
 from interp.errors import InputError, about, listed
 from interp.examples import Example
+from interp.images import open_image
 from interp.inputs.delimited import read_delimited
 from interp.inputs.rows import Options
+from interp.models.model import Model
+from interp.rendering import can_think
 from interp.text import plain_name, read_json_lines
 
 Replies = dict[str, tuple[str, bool]]
@@ -22,28 +25,38 @@ Replies = dict[str, tuple[str, bool]]
 
 
 def ask(
-    model: Any, examples: Sequence[Example], out: Path, *, max_new_tokens: int, overwrite: bool
+    model: Model,
+    examples: Sequence[Example],
+    wanted: Collection[str],
+    out: Path,
+    *,
+    max_new_tokens: int,
+    overwrite: bool,
 ) -> Replies:
-    """Generate what replies.jsonl does not hold yet, appending each reply as it ends."""
-    from interp.generation import replies
-
+    """Generate the wanted replies that replies.jsonl lacks, and return all that it then holds."""
     out.mkdir(parents=True, exist_ok=True)
-    settings = {
-        **model.settings(),
-        "max_new_tokens": max_new_tokens,
-        "thinking": examples[0].thinking,
+    path, thinking = out / "replies.jsonl", examples[0].thinking
+    settings = {**model.settings(), "max_new_tokens": max_new_tokens, "thinking": thinking}
+    keys = {
+        e.id: digest(e.prompt, e.system, *(open_image(i).tobytes() for i in e.images))
+        for e in examples
     }
-    keys = {e.id: digest(e.prompt, e.system, e.image and e.image.tobytes()) for e in examples}  # type: ignore[union-attr]
-    path = out / "replies.jsonl"
     try:
         with FileLock(out / ".replies.lock", blocking=False):
-            saved = {line["id"]: line for line in _resume(path, settings, overwrite)}
-            left = [e for e in examples if saved.get(e.id, {}).get("key") != keys[e.id]]
-            new = replies(model, left, max_new_tokens=max_new_tokens) if left else ()
+            lines = _resume(path, settings, overwrite)
+            saved = {line["id"]: line for line in lines if line["key"] == keys.get(line["id"])}
+            left = [e for e in examples if e.id in wanted and e.id not in saved]
+            new = generation.replies(model, left, max_new_tokens=max_new_tokens) if left else ()
             with path.open("a") as file:
                 for example in tqdm(new, "Generating", len(left), disable=not left):
                     reply: Any = example.reply
-                    line = {"id": example.id, "reply": reply.text, "finished": reply.finished}
+                    # The prompt opens the thinking, so a reply that is cut off may be all thinking.
+                    opened = "<think>" * (thinking and can_think(model) and not reply.finished)
+                    line = {
+                        "id": example.id,
+                        "reply": opened + reply.text,
+                        "finished": reply.finished,
+                    }
                     saved[example.id] = line | {
                         "key": keys[example.id],
                         "token_ids": reply.token_ids,
@@ -53,7 +66,7 @@ def ask(
         raise InputError(
             f"Another process is writing {path}. Wait, or choose another folder."
         ) from None
-    return {id: (saved[id]["reply"], saved[id]["finished"]) for id in keys}
+    return {id: (line["reply"], line["finished"]) for id, line in saved.items()}
 
 
 def _resume(path: Path, settings: dict[str, Any], overwrite: bool) -> list[dict[str, Any]]:

@@ -67,7 +67,7 @@ def _read(maze: Maze, text: str, answer: str, axes: bool) -> str | list[reading.
     if answer == "polyline":
         return _chain([point_cell(maze, point, axes=axes) for point in reading.points(text)])
     if answer == "prose":
-        found = reading.prose_path(text, maze.start)
+        found = reading.prose_path(text, maze.start, maze.goal)
         return found if isinstance(found, str) else _chain(found)
     final = reading.final_answer(text) or ""
     return reading.listed_moves(final) if answer == "moves" else reading.listed_runs(final)

@@ -83,7 +83,7 @@ class Model:
     def module(self) -> Any:
         """The transformers model."""
         module = self.loaded()
-        if not self.handed_in and self._as_loaded is None:
+        if self.private:
             # From here on the user can change the weights, so the files may not speak for them.
             self._as_loaded = weights.tensors_id(module)
         return module
@@ -112,11 +112,14 @@ class Model:
         return self._files_id
 
     @property
+    def private(self) -> bool:
+        """Whether the user has never had the weights in hand."""
+        return not self.handed_in and self._as_loaded is None
+
+    @property
     def reloadable(self) -> bool:
         """Whether the recipe still gives these very weights."""
-        return not self.handed_in and (
-            self._as_loaded is None or self._as_loaded == weights.tensors_id(self._module)
-        )
+        return self.private or self._as_loaded == weights.tensors_id(self._module)
 
     @cached_property
     def _files_id(self) -> str:
@@ -200,7 +203,9 @@ def _config_file(recipe: Recipe) -> Path:
     is_path = folder.exists() or folder.is_absolute() or recipe.name.startswith((".", "~"))
     if is_path and not (folder / "config.json").is_file():
         raise OSError("it is not a folder with a config.json")
-    return Path(cached_file(recipe.name, "config.json", revision=recipe.revision))
+    if not (found := cached_file(recipe.name, "config.json", revision=recipe.revision)):
+        raise OSError("it has no config.json")
+    return Path(found)
 
 
 def _is_causal(config: Any) -> bool:
@@ -215,6 +220,9 @@ def _loading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except torch.OutOfMemoryError:
+        advice = "Use the device cpu, or the device map auto."
+        raise LoadError(f"{name} does not fit in the GPU's memory. {advice}", name) from None
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise LoadError(
             f"Cannot load the model {name}: {first_line(error)}. Check the name or folder, your "

@@ -11,7 +11,7 @@ from huggingface_hub.constants import HF_ASSETS_CACHE
 from transformers.utils import cached_file
 
 from caches import digest
-from interp.errors import InputError
+from interp.errors import LoadError
 
 _NOT_BEHAVIOUR = ("_name_or_path", "transformers_version", "dtype", "use_cache", "architectures")
 
@@ -30,30 +30,35 @@ def weight_files(name: str, revision: str | None) -> list[Path]:
     if index := find("model.safetensors.index.json"):
         files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
         return [Path(cached_file(name, file, revision=revision)) for file in files]
-    raise InputError(
-        f"{name} has no model.safetensors, and pickled weights are not loaded. "
-        "Load it with transformers, and pass the model to interp.load_model."
+    raise LoadError(
+        f"Found no model.safetensors for {name}. Check your connection. Pickled weights are not "
+        "loaded: load those with transformers, and pass the model to interp.load_model.",
+        name,
     )
 
 
 def files_id(files: list[Path], config_file: Path) -> str:
-    return digest(
-        [_sha256(file) for file in files], _behaviour(json.loads(config_file.read_bytes()))
-    )
+    """transformers also applies an adapter, and may run code, that lies beside the weights."""
+    folder, config = config_file.parent, json.loads(config_file.read_bytes())
+    beside = [*folder.glob("adapter_*"), *(folder.glob("*.py") if "auto_map" in config else ())]
+    return digest([_sha256(file) for file in [*files, *sorted(beside)]], _behaviour(config))
 
 
 def tensors_id(module: Any) -> str:
     tensors = module.state_dict()
     if any(tensor.is_meta for tensor in tensors.values()):
         tensors = get_state_dict_offloaded_model(module)
-    config = _behaviour(json.loads(module.config.to_json_string()))
-    # Adapters can be switched off or rescaled without a tensor changing.
+    return digest(list(tensors), *tensors.values(), switches(module))
+
+
+def switches(module: Any) -> list[Any]:
+    """What changes a model's outputs without a tensor changing: its configuration and adapters."""
     adapters = [
         repr((part.active_adapters, part.disable_adapters, getattr(part, "scaling", None)))
         for part in module.modules()
         if hasattr(part, "adapter_layer_names")
     ]
-    return digest(list(tensors), *tensors.values(), config, adapters)
+    return [_behaviour(json.loads(module.config.to_json_string())), adapters]
 
 
 def _behaviour(config: dict[str, Any]) -> dict[str, Any]:
@@ -66,9 +71,10 @@ def _behaviour(config: dict[str, Any]) -> dict[str, Any]:
 
 def _sha256(file: Path) -> str:
     """The hub names blobs by this hash. Other files are hashed once for each version of them."""
+    blob = file.readlink() if file.is_symlink() else file
+    if blob.parent.name == "blobs" and len(blob.name) == 64:
+        return blob.name
     file = file.resolve()
-    if file.parent.name == "blobs" and len(file.name) == 64:
-        return file.name
     stat = file.stat()
     version = digest(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
     note = Path(HF_ASSETS_CACHE, "interp", version)

@@ -76,7 +76,9 @@ def make_report(run: Cache | str | os.PathLike[str], *, n_images: int = 6) -> Re
             explorer=explorer,
             script=(files(__name__) / "explorer.js").read_text(encoding="utf-8"),
             sections=sections,
-            provenance={cache.folder.name: _provenance(cache) for cache in caches},
+            provenance={
+                str(c.folder.relative_to(folder.absolute().parent)): _provenance(c) for c in caches
+            },
         )
     )
 

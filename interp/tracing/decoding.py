@@ -51,12 +51,8 @@ class _Replies:
         keys[rows, :, own], values[rows, :, own] = k, v
         behind = own[:, None] - torch.arange(self.width + 1, device=q.device)
         mask = (behind >= 0) & (behind < window) if window else behind >= 0
-        # Heads that share keys stand in for the queries of one head, so the keys are read once.
-        grouped = q.unflatten(1, (k.shape[1], -1))
-        output = attention(
-            grouped, keys, values, mask=mask[:, None, None], scale=scale, causal=False
-        )
-        return output.flatten(1, 2)
+        q, mask = q[:, :, None], mask[:, None, None]
+        return attention(q, keys, values, mask=mask, scale=scale, causal=False)[:, :, 0]
 
     def recur(self, layer: int, x: Tensor, step: Recurrence) -> Tensor:
         lengths = torch.ones_like(self.lengths, device=x.device)

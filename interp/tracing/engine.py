@@ -15,6 +15,7 @@ from interp.errors import InputError
 from interp.layers import Layer, Tap
 from interp.models.families import FINAL_NORMS, site_name
 from interp.models.model import Model
+from interp.models.weights import switches
 from interp.tracing.twin import make_twin, shared_parts
 
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -44,10 +45,11 @@ class Visit:
 class Engine:
     def __init__(self, model: Model) -> None:
         module = model.loaded()
-        self.parts = shared_parts(module)
+        self.parts, self.switches = shared_parts(module), switches(module)
+        self.frozen = model.private
         offloaded = any(tensor.is_meta for tensor in module.parameters())
         self.branches = model.branches and not offloaded
-        self.twin = make_twin(module, branches=self.branches)
+        self.twin = make_twin(module, branches=self.branches, frozen=self.frozen)
         self.root = wrap(self.twin)
         inside, paths = self.twin.get_decoder(), {m: p for p, m in self.twin.named_modules()}
         stacks = [m for m in inside.modules() if isinstance(m, torch.nn.ModuleList)]
@@ -114,11 +116,7 @@ class Engine:
         """The vocabulary head on normed states, for all tokens or for a few."""
         head, config = self.twin.get_output_embeddings(), self.twin.config.get_text_config()
         final = final.to(self.twin.device, self.twin.dtype)
-        if (
-            token_ids is None
-            or type(head).__name__ not in ("Linear", "_Linear")
-            or head.weight.is_meta
-        ):
+        if token_ids is None or type(head).__name__ != "Linear" or head.weight.is_meta:
             logits = head(final).float()[..., slice(None) if token_ids is None else list(token_ids)]
         else:
             logits = final.float() @ head.weight[list(token_ids)].to(final.device).float().T
@@ -141,9 +139,14 @@ _ENGINES: WeakKeyDictionary[Model, Engine] = WeakKeyDictionary()
 
 
 def engine_of(model: Model) -> Engine:
-    """The model's engine, made anew if a tensor or hook of the model has been replaced."""
-    engine = _ENGINES.get(model)
-    if not engine or [*map(id, engine.parts)] != [*map(id, shared_parts(model.loaded()))]:
+    """The model's engine, made anew if anything but the values of its tensors has changed."""
+    engine, module = _ENGINES.get(model), model.loaded()
+    same = engine and [*map(id, engine.parts)] == [*map(id, shared_parts(module))]
+    if (
+        not engine
+        or not same
+        or (engine.switches, engine.frozen) != (switches(module), model.private)
+    ):
         engine = _ENGINES[model] = Engine(model)
     return engine
 

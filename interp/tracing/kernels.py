@@ -1,15 +1,18 @@
 """Matrix products and attention, each through the library routine that suits the processor."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from interp.models.hardware import multiplies_bfloat16
 
 _NATIVE_BFLOAT16 = multiplies_bfloat16(torch.device("cpu"))
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_FEW_ROWS = 384
+_FEW_ROWS = 128
+_PACKED_ROWS = 64
 
 
 def _emulated(x: Tensor) -> bool:
@@ -17,14 +20,55 @@ def _emulated(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.bfloat16 and not _NATIVE_BFLOAT16
 
 
+class Linear(nn.Linear):
+    may_pack = False
+    """Whether the weights will never change, and are small enough to be kept twice."""
+    _packed: Tensor | None = None
+    _n_small_calls = 0
+
+    def forward(self, input: Tensor) -> Tensor:
+        # On few rows, as in decoding, laying out the weights takes as long as using them.
+        if self.may_pack and _ONEDNN and input.numel() <= _PACKED_ROWS * self.in_features:
+            self._n_small_calls += 1
+            if self._n_small_calls == 4 and input.dtype == torch.float32:
+                self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _PACKED_ROWS)
+            if self._packed is not None:
+                return _onednn(input, self._packed, self.bias)
+        return linear(input, self.weight, self.bias)
+
+
+def is_patch_embedding(module: Any) -> bool:
+    if type(module) not in (nn.Conv2d, nn.Conv3d):
+        return False
+    unpadded = module.padding in ("valid", (0, 0), (0, 0, 0)) and module.groups == 1
+    return unpadded and module.stride == module.kernel_size and max(module.dilation) == 1
+
+
+class PatchEmbedding(nn.Module):
+    """A convolution whose windows do not overlap is a matrix product, and far faster as one."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.weight, self.bias = stock.weight, stock.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        for axis, size in enumerate(self.weight.shape[2:], 2):
+            x = x.unfold(axis, size, size)
+        patches = x.movedim(1, self.weight.ndim - 1).flatten(self.weight.ndim - 1)
+        return linear(patches.contiguous(), self.weight.flatten(1), self.bias).movedim(-1, 1)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _emulated(x):
         return linear(x.float(), weight.float(), bias if bias is None else bias.float()).bfloat16()
     # MKL, PyTorch's default, leaves AVX-512 unused on AMD and is slow on few rows.
     n_rows = x.numel() // x.shape[-1]
-    if x.is_cpu and x.dtype == torch.float32 and _ONEDNN and (_AVX512 or 1 < n_rows < _FEW_ROWS):
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return output
+    if x.is_cpu and x.dtype == torch.float32 and _ONEDNN and (_AVX512 or n_rows < _FEW_ROWS):
+        return _onednn(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
@@ -36,6 +80,10 @@ def attention(
         wide = (q.float(), k.float(), v.float())
         return attention(*wide, mask=mask, scale=scale, causal=causal).bfloat16()
     n_shared = q.shape[1] // k.shape[1]
+    if n_shared > 1 and mask is not None and mask.shape[2] <= _FEW_ROWS:
+        # Heads that share keys stand in for more queries of one head, so the keys are read once.
+        folded, mask = q.reshape(*k.shape[:2], -1, q.shape[3]), mask.repeat(1, 1, n_shared, 1)
+        return F.scaled_dot_product_attention(folded, k, v, mask, scale=scale).reshape(q.shape)
     if q.is_cuda and n_shared > 1 and (mask is not None or q.dtype == torch.float32):
         # Of CUDA's fused kernels only flash attention shares heads, and it takes neither of these.
         k, v = k.repeat_interleave(n_shared, 1), v.repeat_interleave(n_shared, 1)

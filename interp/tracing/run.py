@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from interp.errors import InputError
+from interp.errors import OUT_OF_MEMORY, InputError
 from interp.layers import Tap
 from interp.prompts import Encoder
 from interp.tracing import packing
@@ -38,11 +38,13 @@ class Runner:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.model = encoder, encoder.model
         self.engine = engine_of(self.model)
+        # glibc keeps freed blocks up to the largest that it has seen freed, at most 32 MB. Without
+        # this, every activation of every block is mapped, zeroed and unmapped anew.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
         self.tower = Tower(self.engine, encoder)
         self.budget = _CPU_TOKENS if self.model.device.type == "cpu" else _GPU_TOKENS
         recurrent = "linear_attention" in (getattr(self.model.text_config, "layer_types", ()) or ())
         self._fork_cost = _FORK_TOKENS if recurrent else 0
-        self.n_tokens_run = 0
 
     def read(self, requests: Sequence[Request], taps: Sequence[Tap], **how: Any) -> list[Tensor]:
         """Each request's rows as [tap, row, d], in the order asked."""
@@ -79,10 +81,7 @@ class Runner:
                     yield [left[index] for index in done], rows
             except torch.OutOfMemoryError:
                 if self.budget == 1 and self.tower.n_at_once == 1:
-                    raise InputError(
-                        "The GPU ran out of memory on a single example. Use smaller images or "
-                        "fewer layers, or spread the model with device_map='auto'."
-                    ) from None
+                    raise InputError(OUT_OF_MEMORY) from None
                 self.budget = max(self.budget // 2, 1)
                 self.tower.n_at_once = max(self.tower.n_at_once // 2, 1)
                 if kept:
@@ -124,18 +123,26 @@ class Runner:
                 visit.start, visit.resume = start, packing.resumed(work)
             inputs = packing.decoder_inputs(model, engine, tower, work, first)
             rows = engine.trace(engine.decoder, {**inputs, "mixer": tree}, visit)
-            self.n_tokens_run += last + 1 - first
             # Rows of a shared prefix are held for as long as later sequences descend from it.
             nodes = np.concatenate([held_nodes, own])
             rows = torch.cat([held, rows], dim=1) if held is not None and len(held_nodes) else rows
-            asked = np.concatenate([b.path[requests[b.index].rows] for b in branches])
-            out = rows if np.array_equal(asked, nodes) else rows[:, nodes.searchsorted(asked)]
             memory, still = tree.after, np.isin(nodes, keep)
             held_nodes, held = nodes[still], rows[:, np.flatnonzero(still)]
             if kept:
                 kept.memory = memory
                 kept.paths.update({branch.index: branch.path for branch in branches})
-            yield [branch.index for branch in branches], out
+            for part in _within_budget(branches, requests, self.budget):
+                asked = np.concatenate([b.path[requests[b.index].rows] for b in part])
+                out = rows if np.array_equal(asked, nodes) else rows[:, nodes.searchsorted(asked)]
+                yield [branch.index for branch in part], out
+
+
+def _within_budget(
+    branches: list[Branch], requests: Sequence[Request], budget: int
+) -> list[list[Branch]]:
+    """Each sequence gets its own copy of a shared prefix's rows, so few may leave at once."""
+    part = (np.cumsum([len(requests[branch.index].rows) for branch in branches]) - 1) // budget
+    return [[branches[n] for n in np.flatnonzero(part == own)] for own in np.unique(part)]
 
 
 def _needed_next(passes: list[list[Branch]], number: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 from interp.errors import InputError
 from interp.tracing.deltanet import DeltaNet
-from interp.tracing.kernels import attention, linear
+from interp.tracing.kernels import Linear, PatchEmbedding, attention, is_patch_embedding
 
 
 def shared_parts(module: Any) -> list[Any]:
@@ -27,8 +27,12 @@ def shared_parts(module: Any) -> list[Any]:
     return parts
 
 
-def make_twin(module: Any, *, branches: bool) -> Any:
-    """With `branches`, the decoder takes `mixer=`, an object with `attend` and `recur`."""
+def make_twin(module: Any, *, branches: bool, frozen: bool) -> Any:
+    """With `branches`, the decoder takes `mixer=`, an object with `attend` and `recur`.
+
+    `frozen` promises that the weights will not change.
+    """
+    small = module.num_parameters() < 10**9
     placers = [part._hf_hook for part in module.modules() if hasattr(part, "_hf_hook")]
     twin = copy.deepcopy(module, {id(item): item for item in [*shared_parts(module), *placers]})
     for part in twin.eval().modules():
@@ -41,10 +45,12 @@ def make_twin(module: Any, *, branches: bool) -> Any:
         for name, child in parent.named_children():
             if branches and type(child).__name__ == "Qwen3_5GatedDeltaNet":
                 setattr(parent, name, DeltaNet(child))
+            elif branches and is_patch_embedding(child) and not placers:
+                setattr(parent, name, PatchEmbedding(child))
             elif type(child) is nn.Linear and child.weight.is_cpu and not placers:
-                child.__dict__.pop("forward", None)
-                child.__dict__.pop("__nnsight__", None)
-                child.__class__ = _Linear
+                if child.__dict__.pop("__nnsight__", None):
+                    del child.forward
+                child.__class__, vars(child)["may_pack"] = Linear, frozen and small
     if hasattr(twin.config, "vision_config") and branches and twin.device.type == "cpu":
         AttentionInterface.register("interp_vision", _vision_attention)
         for part in twin.modules():
@@ -65,11 +71,6 @@ def _only_watching(hook: Any, module: Any, *values: Any) -> None:
             f"A forward hook on {type(module).__name__} changes activations. Remove it, and pass "
             "the change as edits= instead."
         )
-
-
-class _Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
 
 
 def _tree_attention(
