@@ -1,6 +1,7 @@
 """python -m benchmarks"""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -48,7 +49,12 @@ WITH_A_MODEL = {
     "heads": ("Logistic heads, 31 layers", "smollm", other_jobs.heads),
     "generation": ("24 replies of 64 tokens", "smollm", other_jobs.generation),
     "patching": ("Patching sweep, GPT-2", "gpt2", other_jobs.patching),
-    "gate": ("One gated action", "smollm", other_jobs.gated_action),
+    "gate": ("One action, exit at layer 8 of 30", "smollm", other_jobs.gated_action),
+    "navigator": (
+        "One navigator action, exit at layer 2",
+        "smollm",
+        partial(other_jobs.gated_action, cells=True),
+    ),
 }
 OTHERS = {
     "similarity": ("Similarity, 24 images", other_jobs.similarity),

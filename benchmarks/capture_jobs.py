@@ -94,7 +94,7 @@ def compare(model, examples, tokens, options, *, sizes, prefix_cache=False):
     ).items():
         try:
             peer(model, warm_up if options.device != "cpu" else examples[:1], tokens, sizes[0])
-        except (ImportError, NotImplementedError) as error:
+        except Exception as error:  # a peer that cannot do a job is named in the table
             result.notes.append(f"no {name}: {str(error).strip().splitlines()[0][:60]}")
             continue
         runs = [
@@ -102,8 +102,11 @@ def compare(model, examples, tokens, options, *, sizes, prefix_cache=False):
         ]
         got = torch.cat([rows[model.n_layers // 2 - 1] for rows in runs[0][1]]).float()
         difference = float((got - expected).norm() / expected.norm())
-        assert difference < (1e-4 if model.dtype == torch.float32 else 0.1), (name, difference)
+        if not difference < (1e-4 if model.dtype == torch.float32 else 0.1):
+            result.notes.append(f"{name} differs by {difference:.0e}, and is left out")
+            continue
         best = min(seconds for seconds, _ in runs)
+        print(f"{name}: {best:.3g} s, interp: {result.ours:.3g} s", file=sys.stderr, flush=True)
         if name == "prefix":
             result.notes.append(f"hooks with a hand-made prefix cache {best:.2f} s")
         else:

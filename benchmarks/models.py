@@ -66,7 +66,9 @@ def _qwen_processor(tokenizer):
         tokenizer.save_pretrained(folder)
         pixels.pop("image_processor_type")
         tf.Qwen2VLImageProcessorPil(**pixels).save_pretrained(folder)
-        return config, load_processor(folder, config, sees=True)
+        processor = load_processor(folder, config, sees=True)
+    processor.tokenizer = tokenizer  # TransformerLens reloads a tokenizer from where it came from
+    return config, processor
 
 
 def load(name, dtype, device, *, configs=None):

@@ -19,11 +19,10 @@ from benchmarks import peers
 from benchmarks.capture_jobs import shared
 from benchmarks.timing import Result, timed
 from interp.geometry import area_weights
-from interp.mazes import actions
+from interp.mazes import actions, navigator
 from interp.mazes.exit_study import head_layers
+from probes.tuning import PENALTIES
 from tests import checkpoints
-
-PENALTIES = (0.01, 0.1, 1.0)
 
 
 def _wide_cache(n_images):
@@ -93,7 +92,7 @@ def similarity(options):
 
 
 def heads(model, options):
-    """Logistic heads for 31 layers and three penalties, on real activations of 2,004 states."""
+    """Logistic heads for 31 layers and the six default penalties, on real activations of 2,004 states."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.metrics import log_loss
     from sklearn.preprocessing import StandardScaler
@@ -226,13 +225,24 @@ def patching(model, options):
     return Result(ours, {"TransformerLens": seconds}, [f"largest difference {gap:.0e}"])
 
 
-def gated_action(model, options):
-    """The study's prompt and heads, exiting at the first. The peer is one plain pass."""
-    examples = actions.action_examples(actions.study_layouts())
-    cache = interp.capture(
-        model, examples[::2], layers=head_layers(model, (0.25, 0.5, 0.75)), progress=False
+def gated_action(model, options, *, cells=False):
+    """An exit at the study's first head, or with `cells` at the navigator's, against one plain pass."""
+    make, depths = (
+        (navigator.cell_example, navigator.DEPTHS) if cells else (actions.state_example, [0.25])
     )
-    fitted = list(interp.fit_probes(cache, "move", baselines=False, progress=False).heads.values())
+    examples, rows = (
+        actions.action_examples(actions.study_layouts(), make),
+        {"tokens": "cells", "pool": "parts"},
+    )
+    layers = head_layers(model, depths[:1])
+    cache = interp.capture(
+        model, examples[::2], layers=layers, progress=False, **rows if cells else {}
+    )
+    fitted = [
+        *interp.fit_probes(
+            cache, "move", pool="concat", baselines=False, progress=False
+        ).heads.values()
+    ]
     fresh, times = examples[1:80:2], []
     for gate, warm in ((probes.Gate(), False), (probes.Gate(), True), (probes.Gate(0.0), True)):
         predict = interp.Predictor(model, interp.EarlyExit(fitted, gate), keep_warm=warm)

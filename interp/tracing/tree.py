@@ -75,8 +75,9 @@ class Tree:
         if len(self.before.nodes):
             past = self.before.attention[layer]
             k, v = torch.cat([past[0], k]), torch.cat([past[1], v])
-        keep = self._on(k, "keep", lambda: self._nodes.searchsorted(self.after.nodes))
-        self.after.attention[layer] = k[keep], v[keep]
+        if len(self.after.nodes):
+            keep = self._on(k, "keep", lambda: self._nodes.searchsorted(self.after.nodes))
+            self.after.attention[layer] = k.index_select(0, keep), v.index_select(0, keep)
         if (window, q.device) not in self._layouts:
             self._layouts[window, q.device] = self._layout(window, q.device)
         batches, order = self._layouts[window, q.device]
