@@ -92,7 +92,7 @@ def similarity(options):
 
 
 def heads(model, options):
-    """Logistic heads for 31 layers and the six default penalties, on real activations of 2,004 states."""
+    """Logistic heads for 31 layers and the six default penalties, on 2,004 real states."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.metrics import log_loss
     from sklearn.preprocessing import StandardScaler
@@ -226,7 +226,7 @@ def patching(model, options):
 
 
 def gated_action(model, options, *, cells=False):
-    """An exit at the study's first head, or with `cells` at the navigator's, against one plain pass."""
+    """An exit at the study's first head, or the navigator's, against one plain pass."""
     make, depths = (
         (navigator.cell_example, navigator.DEPTHS) if cells else (actions.state_example, [0.25])
     )

@@ -87,24 +87,19 @@ def capture(
             Transaction(folder, part=shard and "{}-of-{}".format(*shard))
         )
         stored = _begin(transaction, encoder.model, spec, found, overwrite=overwrite)
-        keys = sorted(found.work, key=lambda key: sharing_order(encoder, found.work[key][0]))
-        if shard:
-            keys = keys[len(keys) * shard[0] // shard[1] : len(keys) * (shard[0] + 1) // shard[1]]
-        keys = [key for key in keys if key not in stored]
-        notes = found.annotations(encoder, spec, stored) if not shard or shard[0] == 0 else iter(())
-        with annotating(transaction, notes):
-            if workers or ray_address:
-                from interp.distributed import fill_with_ray
+        keys = [key for key in _share(encoder, found, shard) if key not in stored]
+        if workers or ray_address:
+            from interp.distributed import fill_with_ray
 
-                steps = fill_with_ray(
-                    transaction, encoder.model, spec, found, keys, workers, ray_address
-                )
-            else:
-                steps = fill_here(transaction, encoder, spec, found, keys)
-            bar = tqdm(desc="Capturing", total=len(keys), disable=not (progress and keys))
-            with closing(steps), bar:
-                for n_done in steps:
-                    bar.update(n_done)
+            ray = workers, ray_address
+            steps = fill_with_ray(transaction, encoder.model, spec, found, keys, *ray)
+        else:
+            steps = fill_here(transaction, encoder, spec, found, keys)
+        notes = found.annotations(encoder, spec, stored) if not shard or shard[0] == 0 else iter(())
+        bar = tqdm(desc="Capturing", total=len(keys), disable=not (progress and keys))
+        with annotating(transaction, notes), closing(steps), bar:
+            for n_done in steps:
+                bar.update(n_done)
         if not transaction.finish(found.records, found.keys):
             if shard:
                 raise PartDone(f"Part {shard[0]} is done. The last part to end finishes {folder}.")
@@ -116,6 +111,13 @@ def capture(
 
 class PartDone(Exception):
     """One shard of a run has ended well, and there is no cache to return until the others do."""
+
+
+def _share(encoder: Encoder, found: Survey, shard: tuple[int, int] | None) -> list[str]:
+    """This process's entries, in the order that keeps shared prefixes together."""
+    keys = sorted(found.work, key=lambda key: sharing_order(encoder, found.work[key][0]))
+    index, n_parts = shard or (0, 1)
+    return keys[len(keys) * index // n_parts : len(keys) * (index + 1) // n_parts]
 
 
 def _in_recorded_dtype(model: Model, folder: Path) -> Model:

@@ -19,7 +19,7 @@ class Head(LinearHead):
 
     @property
     def layer(self) -> Layer:
-        return self.source["layer"]  # type: ignore[no-any-return]
+        return self.source["layer"]
 
     def __repr__(self) -> str:
         kind = f"{len(self.classes)} classes" if self.classes else "regression"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -45,11 +46,11 @@ class Visit:
 class Engine:
     def __init__(self, model: Model) -> None:
         module = model.loaded()
-        self.parts, self.switches = shared_parts(module), switches(module)
-        self.frozen = model.private
+        self.origin = _origin(model)
+        self._parts = shared_parts(module)  # held, so that no other object takes one's id
         offloaded = any(tensor.is_meta for tensor in module.parameters())
         self.branches = model.branches and not offloaded
-        self.twin = make_twin(module, branches=self.branches, frozen=self.frozen)
+        self.twin = make_twin(module, branches=self.branches, frozen=model.private)
         self.root = wrap(self.twin)
         inside, paths = self.twin.get_decoder(), {m: p for p, m in self.twin.named_modules()}
         stacks = [m for m in inside.modules() if isinstance(m, torch.nn.ModuleList)]
@@ -90,7 +91,7 @@ class Engine:
                 continue
             if index == visit.start and visit.resume is not None:
                 block.input = visit.resume[None].to(block.input)
-            stream(index, block.input, lambda value, at=block: setattr(at, "input", value))  # type: ignore[misc]
+            stream(index, block.input, partial(setattr, block, "input"))
             if index > visit.start:
                 visit.blocks_run.append(index - 1)
             for site in ("attention", "mlp"):
@@ -123,7 +124,7 @@ class Engine:
             logits += 0 if head.bias is None else head.bias[list(token_ids)].to(logits)
         logits = logits * getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
         cap = getattr(config, "final_logit_softcapping", None)
-        return (logits / cap).tanh() * cap if cap else logits  # type: ignore[no-any-return]
+        return (logits / cap).tanh() * cap if cap else logits
 
     @torch.no_grad()
     def normed(self, stream: Tensor) -> Tensor:
@@ -131,7 +132,7 @@ class Engine:
         decoder = self.decoder._module
         for name in FINAL_NORMS:
             if norm := getattr(decoder, name, None):
-                return norm(stream.to(self.twin.device, self.twin.dtype))  # type: ignore[no-any-return]
+                return norm(stream.to(self.twin.device, self.twin.dtype))
         raise InputError(f"Cannot find the final norm of {type(decoder).__name__}.")
 
 
@@ -140,15 +141,15 @@ _ENGINES: WeakKeyDictionary[Model, Engine] = WeakKeyDictionary()
 
 def engine_of(model: Model) -> Engine:
     """The model's engine, made anew if anything but the values of its tensors has changed."""
-    engine, module = _ENGINES.get(model), model.loaded()
-    same = engine and [*map(id, engine.parts)] == [*map(id, shared_parts(module))]
-    if (
-        not engine
-        or not same
-        or (engine.switches, engine.frozen) != (switches(module), model.private)
-    ):
+    engine = _ENGINES.get(model)
+    if not engine or engine.origin != _origin(model):
         engine = _ENGINES[model] = Engine(model)
     return engine
+
+
+def _origin(model: Model) -> tuple[Any, ...]:
+    module = model.loaded()
+    return [*map(id, shared_parts(module))], switches(module), model.private
 
 
 def wrap(module: Any) -> Any:
@@ -168,7 +169,7 @@ def trace_tower(base: Any, path: str, inputs: dict[str, Tensor], layers: list[in
 
 
 def _first(value: Any) -> Tensor:
-    return value if isinstance(value, Tensor) else value[0]  # type: ignore[no-any-return]
+    return value if isinstance(value, Tensor) else value[0]
 
 
 def _rows(value: Any, rows: Tensor) -> Tensor:
