@@ -28,7 +28,7 @@ def about(subject: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if str(error).startswith(subject):
+        if str(error).startswith(subject) or f"({subject}):" in str(error):
             raise
         raise InputError(f"{subject}: {error}") from error.__cause__
 

@@ -1,5 +1,7 @@
 """A label as a probe's target: one value for each row, and how predictions of it are scored."""
 
+import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -109,6 +111,8 @@ def find_classes(rows: Labelled, task: str) -> list[Any] | None:
     numeric = all(isinstance(value, int | float) for value in rows.values)
     if len(found) < 2:
         raise InputError(f"Every training row has {rows.target} {listed(found)}: nothing to learn.")
+    if task == "auto" and not numeric:
+        _refuse_numbers_as_text(rows.target, found)
     continuous = len(found) > (2 if any(isinstance(value, float) for value in found) else 20)
     if task == "regression" or (task == "auto" and numeric and continuous):
         return None
@@ -121,6 +125,19 @@ def find_classes(rows: Labelled, task: str) -> list[Any] | None:
     return classes
 
 
+def _refuse_numbers_as_text(name: str, found: set[Any]) -> None:
+    """One stray cell makes a column text, and its every number would become a class."""
+    numbers = {value for value in found if re.fullmatch(r"[-+]?\d*[.,]?\d+", str(value))}
+    measured = len(numbers) > 20 or any(not str(value).isdecimal() for value in numbers)
+    if measured and len(numbers) > max(2, len(found) / 2):
+        odd = next(iter(found - numbers or {v for v in found if isinstance(v, str)}), None)
+        if isinstance(odd, str):
+            raise InputError(
+                f"{name!r} looks like numbers, but has text such as {odd!r}. Correct that, or "
+                "set the task to classification."
+            )
+
+
 def _items(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
@@ -131,7 +148,7 @@ def encode(values: Sequence[Any], classes: list[Any] | None) -> Tensor:
     A class that training never saw gives a row of zeros, which no prediction gets right.
     """
     if classes is None:
-        if odd := [value for value in values if not isinstance(value, int | float)]:
+        if odd := [v for v in values if not (isinstance(v, int | float) and math.isfinite(v))]:
             raise InputError(f"A regression needs numbers, but one label is {odd[0]!r}.")
         return torch.tensor(values, dtype=torch.float32)[:, None]
     index, y = (

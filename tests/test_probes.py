@@ -177,3 +177,11 @@ def test_intervals_count_groups_and_not_rows():
         covered.append(low <= 0.7 <= high)
     assert 0.92 < np.mean(covered) < 0.99
     assert share_interval(np.ones(600), np.repeat(range(12), 50))[1] < 0.8
+
+
+def test_a_column_of_numbers_with_a_stray_word_is_not_taken_for_classes(tiny):
+    rows = [{"prompt": f"n {n}", "size": "#DIV/0!" if n % 4 == 0 else f"{n}.5"} for n in range(20)]
+    with pytest.raises(
+        interp.InputError, match="looks like numbers, but has text such as '#DIV/0!'"
+    ):
+        interp.fit_probes(interp.capture(tiny("qwen2"), rows), "size")

@@ -38,7 +38,7 @@ def _row(
 ) -> dict[str, Any]:
     file = options.base.absolute() / image["file_name"]
     width, height = image_size(file)
-    if (image.get("width", width), image.get("height", height)) != (width, height):
+    if (int(image.get("width", width)), int(image.get("height", height))) != (width, height):
         raise InputError(
             f"It was annotated at {image['width']}x{image['height']}, but {file.name} is "
             f"{width}x{height} after EXIF rotation. Use the image that was annotated."

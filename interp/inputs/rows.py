@@ -111,7 +111,8 @@ def _is_object(value: Any) -> bool:
 
 def _parsed(field: str, value: Any) -> Any:
     if field in TEXT_FIELDS:
-        return str(value) if isinstance(value, int | float) else value
+        whole = isinstance(value, float) and value.is_integer() and field in ("id", "group")
+        return str(int(value) if whole else value) if isinstance(value, int | float) else value
     if isinstance(value, str):
         if field == "regions" and (grid := re.fullmatch(r"(\d+) ?[xX] ?(\d+)", value.strip())):
             return _Grid(map(int, grid.groups()))

@@ -73,10 +73,10 @@ def read_layouts(path: str | os.PathLike[str]) -> list[Layout]:
         content = json.loads(read_text(path))
         for number, fields in enumerate(content["layouts"], 1):
             with about(f"{path.name}, layout {number}"):
-                layouts.append(_layout(content["size"], fields))
+                layouts.append(_layout(int(content["size"]), fields))
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise InputError(
             f"{path} is not JSON with a size, and layouts that each have a split, walls, a goal "
             f"and starts: {error!r}."
@@ -89,14 +89,19 @@ def read_layouts(path: str | os.PathLike[str]) -> list[Layout]:
     return layouts
 
 
+def _cell(pair: Sequence[float]) -> Cell:
+    row, column = map(int, pair)
+    return row, column
+
+
 def _layout(size: int, fields: dict) -> Layout:
     written = str(fields["split"]).strip().lower()
     split = next((name for name in SPLITS if written in (name, name.removesuffix("s"))), None)
     if split is None:
         raise InputError(f"There is no split {written!r}. Use {listed(SPLITS)}.")
-    walls, (row, column) = frozenset((r, c) for r, c in fields["walls"]), fields["goal"]
+    walls, (row, column) = frozenset(map(_cell, fields["walls"])), _cell(fields["goal"])
     maze = Maze(size, size, walls, (row, column), (row, column), _name(walls))
-    starts = [(r, c) for r, c in fields.get("starts") or ()]
+    starts = [*map(_cell, fields.get("starts") or ())]
     if not all(map(maze.contains, walls)) or len(maze.distances) + len(walls) < size**2:
         raise InputError("Its walls must lie on the grid, and leave the floor connected.")
     if maze.goal in starts or len(set(starts)) < len(starts) or not (starts or split == "episodes"):

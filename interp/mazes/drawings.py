@@ -16,7 +16,7 @@ TRUE, ANSWERED = COLOURS[0], COLOURS[1]
 
 def show_maze(axes: Any, maze: Maze, title: str = "") -> None:
     walls = np.array([cell in maze.walls for cell in maze.cells]).reshape(maze.n_rows, -1)
-    axes.imshow(walls, cmap="Greys", vmin=0, vmax=1.5)
+    axes.imshow(walls, cmap="Greys", vmin=0, vmax=2.5)
     for letter, (row, column) in (("S", maze.start), ("E", maze.goal)):
         axes.text(column, row, letter, ha="center", va="center", weight="bold", zorder=5)
     axes.set(

@@ -1,5 +1,6 @@
 """Scoring a reply by walking the path that it gives."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -52,8 +53,8 @@ def score(
 
 
 def answer_of(reply: str) -> str:
-    """The reply without its thinking."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
+    """The reply without its thinking, and with plain spaces, letters and digits."""
+    return unicodedata.normalize("NFKC", reply).rpartition("</think>")[2].partition("<think>")[0]
 
 
 def refined(cause: str, reply: str, finished: bool) -> str:

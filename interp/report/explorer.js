@@ -37,6 +37,7 @@ function paint() {
   $("tokens").style.display = $("grid").checked ? "" : "none";
   $("layer-name").textContent = layer.name;
   $("low").textContent = low.toFixed(2);
+  $("hovered").textContent = "\u00a0";
   $("reference").textContent = `Compared with ${named(chosen)}`;
 }
 
