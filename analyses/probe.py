@@ -54,7 +54,7 @@ def run(options: Options) -> None:
         beside[name] = interp.fit_probes(
             other, options.target, split=same, baselines=False, **settings
         ).curve
-    out = options.out or options.cache / f"probe-{results.file_name(options.target)}"
+    out = options.out or options.cache / f"probe-{results.file_name(probes.best.source['target'])}"
     for layer, head in probes.heads.items():
         head.save(out / "heads" / str(layer))
     best = probes.best.score(probes.split[2], strict=False).reset_index()
@@ -64,10 +64,16 @@ def run(options: Options) -> None:
     sizes = [len({record.group for record in part.examples}) for part in probes.split]
     note = "Layer {} was chosen on tuning groups. Groups: {} to train, {} to tune, {} to test."
     notes = [note.format(probes.best.layer, *sizes)]
+    rows = probes.best.source["pool"] or cache.settings["pool"] or "tokens"
+    notes.append(f"Rows are {'whole examples' if rows in ('mean', 'concat') else rows}.")
     drawn = {"probe": figures.probe(probes.curve, beside=beside)}
     results.publish(out, f"Probe for {options.target}", tables, drawn, cache=cache, notes=notes)
     print(f"Test {probes.curve['metric'][0]} for {options.target}:")
-    print(results.as_text(probes.curve.drop(columns=["target", "metric", "penalty", "tune_loss"])))
+    shown = probes.curve.drop(columns=["target", "metric", "penalty", "tune_loss"])
+    for name, own in beside.items():
+        theirs = own[["layer", "normed", "score"]].rename(columns={"score": f"score in {name}"})
+        shown = shown.merge(theirs, how="left")
+    print(results.as_text(shown))
     print(
         "",
         *notes,

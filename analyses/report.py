@@ -25,7 +25,10 @@ class Options:
 def run(options: Options) -> None:
     out = options.out or options.run
     path = out if out.suffix.lower() == ".html" else out / "report.html"
-    interp.make_report(options.run, n_images=options.n_images).save(path)
+    report = interp.make_report(options.run, n_images=options.n_images)
+    report.save(path)
+    for note in report.notes:
+        print(note)
     print(f"The report is {path} ({path.stat().st_size / 1e6:.1f} MB)")
 
 

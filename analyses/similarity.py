@@ -61,6 +61,11 @@ def run(options: Options) -> None:
         kind: figures.similarity(curves, kind, beside=beside) for kind in curves["kind"].unique()
     }
     tables = {"similarity": curves, "headline": headline(curves)}
+    for name, own in beside.items():
+        theirs = headline(own)[["condition", "measure", "value"]].rename(
+            columns={"value": f"value in {name}"}
+        )
+        tables["headline"] = tables["headline"].merge(theirs, how="left")
     if beside:
         tables["beside"] = pd.concat(beside, names=["cache"]).reset_index(level=0)
     if not options.no_controls:
@@ -79,7 +84,7 @@ def run(options: Options) -> None:
             drawn[stem] = figures.matrix(scores, x=axis, y="Layer", legend="Debiased linear CKA")
             tables[stem] = scores.reset_index(names="layer")
     deepest = choose_layers(words(options.layers), cache.layers)[-1]
-    notes = [f"{cache.info['model']} at layer {deepest}, with 95% intervals over groups."]
+    notes = [f"{cache.model_name} at layer {deepest}, with 95% intervals over groups."]
     if "null" in tables["headline"]:
         notes.append("null is with each image's tokens shuffled, and excess is value minus null.")
     print(*notes, sep="\n")

@@ -1,6 +1,7 @@
 """Options that mean the same in every command that runs a model."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -58,8 +59,8 @@ class InputOptions:
     """Fields and the columns that hold them, as in: --columns prompt question group author."""
     prompt: str | None = None
     """The prompt for rows, or images, that have none."""
-    grid: tuple[int, int] | None = None
-    """Rows and columns of regions, for images that have none."""
+    grid: list[str] | None = None
+    """Rows and columns of regions, as 4x6 or 4 6, for images that have none."""
     images: Path | None = None
     """The folder that image paths are relative to. By default the input file's."""
     masks: bool = False
@@ -88,5 +89,9 @@ class InputOptions:
             path = self.layouts
             layouts = actions.read_layouts(path) if path else actions.study_layouts(self.seed)
             source = actions.action_examples(layouts)
-        names = ("columns", "prompt", "grid", "images", "masks")
-        return read_examples(source, chat=not self.no_chat, **{n: getattr(self, n) for n in names})
+        grid = re.fullmatch(r"(\d+)[ ,xX](\d+)", " ".join(self.grid or ()))
+        if self.grid and not grid:
+            raise InputError("--grid takes rows and columns, such as 4x6.")
+        given = {name: getattr(self, name) for name in ("columns", "prompt", "images", "masks")}
+        given["grid"] = grid and (int(grid[1]), int(grid[2]))
+        return read_examples(source, chat=not self.no_chat, **given)

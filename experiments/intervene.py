@@ -106,7 +106,10 @@ def _sweep(options: Options, model: Any, examples: Sequence[Any], answers: Any) 
     else:
         sweep = interp.ablation_sweep(model, first, answers, seed=options.seed, **settings)
     columns = sweep.table.filter(["effect", "random_effect"])
-    drawn = {name: interp.figures.effects(sweep.table, edited, name) for name in columns}
+    drawn = {
+        name: interp.figures.effects(sweep.table, edited, name, title=sweep.note)
+        for name in columns
+    }
     return {options.method: sweep.table, "largest": sweep.largest}, drawn, [sweep.note]
 
 

@@ -65,9 +65,13 @@ class Cache:
 
     def __repr__(self) -> str:
         return (
-            f"Cache({self.folder}: {len(self):,} examples from {self.info['model']}, "
+            f"Cache({self.folder}: {len(self):,} examples from {self.model_name}, "
             f"{self.settings['tokens']} tokens, {self.site} layers {describe(self.layers)})"
         )
+
+    @property
+    def model_name(self) -> str:
+        return str(self.info["model"] + " with random weights" * self.info["random_weights"])
 
     @cached_property
     def examples(self) -> list[Record]:

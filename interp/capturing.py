@@ -94,6 +94,8 @@ def capture(
             ray = workers, ray_address
             steps = fill_with_ray(transaction, encoder.model, spec, found, keys, *ray)
         else:
+            if keys:
+                encoder.model.loaded()  # its progress bar comes before ours
             steps = fill_here(transaction, encoder, spec, found, keys)
         notes = found.annotations(encoder, spec, stored) if not shard or shard[0] == 0 else iter(())
         bar = tqdm(desc="Capturing", total=len(keys), disable=not (progress and keys))

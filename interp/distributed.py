@@ -118,7 +118,7 @@ def _ray(address: str | None, n_workers: int | None) -> Iterator[Any]:
     try:
         import ray
     except ImportError:
-        raise InputError("Workers need Ray: install interp's `ray` extra, or use shards.") from None
+        raise InputError("Workers need Ray: in interp's clone, pip install '.[ray]'.") from None
     if ray.is_initialized():
         yield ray
         return

@@ -35,6 +35,13 @@ class Edit:
     turn: int | None = None
     """The seed of a rotation of the change, which keeps its size and loses its direction."""
 
+    def __repr__(self) -> str:
+        kind = "erase" if self.left is not None else "add" if self.keep else "replace"
+        where = f"tokens={self.tokens!r}" if self.regions is None else f"regions={self.regions!r}"
+        return (
+            f"Edit({'random like ' * (self.turn is not None)}{kind}, layer={self.layer!r}, {where})"
+        )
+
     def apply(self, hidden: Tensor, rows: Tensor) -> Tensor:
         """Edit [token, d_model]; `rows` says which of the chosen tokens these are."""
         wide, vector = hidden.float(), self.vector[rows] if self.vector.ndim == 2 else self.vector

@@ -1,5 +1,6 @@
 """A linear head that remembers which model, layer and rows it was fitted on."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -86,13 +87,19 @@ class Head(LinearHead):
     def _checked(self, cache: Cache, layer: Layer | None, transfer: bool) -> tuple[Cache, Layer]:
         if not transfer and cache.settings["weights"] != self.source["weights"]:
             raise InputError(
-                f"The head was fitted on other weights ({self.source['model']}) than this cache's "
-                f"({cache.info['model']}). Pass transfer=True to apply it anyway."
+                f"The head was fitted on other weights ({self.source['model']}, "
+                f"{self.source['weights']:.8}) than this cache's ({cache.model_name}, "
+                f"{cache.settings['weights']:.8}). Pass transfer=True to apply it anyway."
             )
         if not transfer and layer not in (None, self.layer):
             raise InputError(
                 f"The head was fitted at layer {self.layer}, not {layer}. "
                 "Pass transfer=True to apply it anyway."
+            )
+        if not transfer and (tokens := cache.settings["tokens"]) != self.source["tokens"]:
+            fitted = self.source["tokens"]
+            warnings.warn(
+                f"The head was fitted on the tokens {fitted!r}, not {tokens!r}.", stacklevel=3
             )
         return cache.at(self.source["site"]), self.layer if layer is None else layer
 
@@ -106,5 +113,6 @@ def source_of(rows: targets.Labelled, layer: Layer) -> dict[str, Any]:
         "pool": rows.pool,
         "stored_pool": cache.settings["pool"],
         **{name: cache.settings[name] for name in ("weights", "dtype", "tokens", "preprocessing")},
-        **{name: cache.info[name] for name in ("model", "n_layers")},
+        "model": cache.model_name,
+        "n_layers": cache.info["n_layers"],
     }

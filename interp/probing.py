@@ -1,6 +1,7 @@
 """Linear probes at every layer, split by group, with their baselines."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +19,7 @@ from interp.cache import Cache, open_cache
 from interp.errors import InputError, listed
 from interp.heads import Head, source_of
 from interp.layers import Layer, choose_layers, depth
+from interp.results import as_text
 from interp.targets import Labelled
 from probes import Design, LinearHead, fit_heads
 from probes.design import Source, batches_of
@@ -39,7 +41,7 @@ class Probes:
     split: tuple[Cache, Cache, Cache] = field(repr=False)
 
     def __repr__(self) -> str:
-        return f"{self.curve.to_string(index=False)}\nChosen on tuning groups: {self.best}"
+        return f"{as_text(self.curve)}\nChosen on tuning groups: {self.best}"
 
 
 def fit_probes(
@@ -72,11 +74,14 @@ def fit_probes(
     fit = _Fit(parts, [targets.encode(part.values, classes) for part in parts], classes, any_of)
     if classes and not fit.y[1].any():
         raise InputError(f"No tuning row has a class of {target!r} that training saw. Add groups.")
+    if classes and len({str(value) for value in parts[2].values}) == 1:
+        warnings.warn(f"All test rows have the same {target}, so scores say little.", stacklevel=2)
     decoys = _decoys(fit, seed) if baselines else {}
     layer_bytes = 4 * len(fit.y[0]) * parts[0].width
     step = max(1, _TOGETHER_BYTES // (layer_bytes + 4 * min(parts[0].width, 1024) ** 2))
     lines, heads = [], {}
-    for start in tqdm(range(0, len(chosen), step), "Probing", disable=not progress, delay=1):
+    starts = range(0, len(chosen), step)
+    for start in tqdm(starts, "Probing", disable=not progress or len(starts) == 1, delay=1):
         own = chosen[start : start + step]
         sources: list[Source] = [partial(part.batches, own) for part in parts]
         if 4 * sum(map(len, fit.y)) * parts[0].width <= MEMORY_BYTES:

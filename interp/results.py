@@ -67,5 +67,13 @@ def fingerprint(cache: Cache) -> str:
     return digest(cache.settings, cache.store.manifest.examples)
 
 
+def number(value: float) -> str:
+    return f"{value:.1e}" if 1e-6 < abs(value) < 5e-4 else f"{value:z.3f}"
+
+
 def as_text(table: pd.DataFrame) -> str:
-    return str(table.to_string(index=False, float_format="{:.3f}".format, na_rep=""))
+    """For a terminal, where the normed layer goes by the name that options take."""
+    if "normed" in table:
+        names = table["layer"].astype(str).mask(table["normed"], "final")
+        table = table.assign(layer=names).drop(columns="normed")
+    return str(table.to_string(index=False, float_format=number, na_rep=""))

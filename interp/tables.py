@@ -100,7 +100,9 @@ def activation_cache(cache: Cache) -> Any:
     try:
         from transformer_lens import ActivationCache
     except ImportError:
-        raise InputError("This needs TransformerLens: install interp's `lens` extra.") from None
+        raise InputError(
+            "This needs TransformerLens: in interp's clone, pip install '.[lens]'."
+        ) from None
     if len(set(cache.n_rows)) > 1 or cache.site == "vision":
         raise InputError(
             "An ActivationCache holds a decoder's layers, with equally many rows for each "

@@ -61,6 +61,8 @@ def test_every_kind_of_source_gives_the_same_examples(tmp_path):
         columns={"prompt": "the question"},
     )
     assert summary(renamed) == EXPECTED
+    (grouped, _) = read(tmp_path, "b.csv", CLEAN, columns={"group": "code"})
+    assert grouped.group == grouped.labels["code"] == "NA"
     assert [e.prompt for e in read(tmp_path, "a.txt", "# one\r\n\r\ntwo, three\n")] == [
         "# one",
         "two, three",

@@ -109,6 +109,7 @@ def test_results_of_a_cache_that_has_changed_are_left_out(run, tiny, tmp_path):
     assert "Probe for type" in interp.make_report(tmp_path).html
     interp.capture(tiny("qwen2"), ["other"], out=tmp_path / "cache", overwrite=True)
     html = interp.make_report(tmp_path).html
+    assert len(interp.make_report(tmp_path).notes) == 2
     assert "Probe for type" not in html and "its cache has changed" in html
 
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from interp.errors import InputError
 from interp.figures.style import COLOURS, panels, styled
 
 _TITLES = {
@@ -48,7 +49,11 @@ def _final_gap(rows: pd.DataFrame) -> int:
 def _layer_axis(axes: Any, rows: pd.DataFrame) -> None:
     last = rows["layer"].max()
     ticks = MaxNLocator(6, integer=True, min_n_ticks=1).tick_values(rows["layer"].min(), last + 0.1)
-    ticks = [tick for tick in ticks if rows["layer"].min() <= tick <= last]
+    ticks = [
+        tick
+        for tick in ticks
+        if rows["layer"].min() <= tick <= rows["layer"][~rows["normed"]].max()
+    ]
     axes.set_xticks(ticks + [last + _final_gap(rows)] * bool(rows["normed"].any()))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: "final" if x > last else f"{x:.0f}"))
     axes.set_xlabel("Layer")
@@ -63,8 +68,8 @@ def _legend(figure: Figure, entries: Mapping[str, dict[str, Any]]) -> None:
 def similarity(
     curves: pd.DataFrame, kind: str = "gap", *, beside: Mapping[str, pd.DataFrame] | None = None
 ) -> Figure:
-    """One kind of measure: a panel for each condition, and a row for each of `beside`."""
-    tables = {"": curves, **(beside or {})}
+    """One kind of measure: a panel for each condition, and a row for each named table `beside`."""
+    tables = {"": curves, **_named(beside)}
     conditions = curves["condition"].unique()
     measures = curves.loc[curves["kind"] == kind, "measure"].unique()
     colours = _colours(measures)
@@ -86,6 +91,14 @@ def similarity(
     _legend(figure, entries | _null_entry(curves))
     figure.suptitle(f"{_TITLES[kind]} (95% intervals)")
     return figure
+
+
+def _named(beside: Any) -> Mapping[str, pd.DataFrame]:
+    if beside is None:
+        return {}
+    if isinstance(beside, Mapping) and all(isinstance(t, pd.DataFrame) for t in beside.values()):
+        return beside
+    raise InputError('beside takes tables by name, as in beside={"random weights": its_curves}.')
 
 
 def _colours(names: Sequence[str]) -> dict[str, Any]:
@@ -129,7 +142,7 @@ def cosines(curves: pd.DataFrame) -> Figure:
 def probe(curve: pd.DataFrame, *, beside: Mapping[str, pd.DataFrame] | None = None) -> Figure:
     """A probe's test score by layer, with its baselines."""
     figure, ((axes,),) = panels(1, 1, (5.2, 3.2))
-    tables, entries = {"probe": curve, **(beside or {})}, {}
+    tables, entries = {"probe": curve, **_named(beside)}, {}
     baselines = curve.filter(["majority", "shuffled", "control", "position", "pixels"])
     colours = _colours([*tables, *baselines])
     for name, table in tables.items():

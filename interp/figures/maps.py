@@ -1,5 +1,6 @@
 """Values over pictures, and as matrices."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -131,7 +132,10 @@ def matrix(table: pd.DataFrame, *, x: str, y: str, legend: str, signed: bool = F
     return figure
 
 
-def effects(table: pd.DataFrame, example: Example, column: str = "effect") -> Figure:
+@styled
+def effects(
+    table: pd.DataFrame, example: Example, column: str = "effect", *, title: str = ""
+) -> Figure:
     """A sweep's effects: over the picture for regions of one image, and else as a matrix."""
     wide = table.pivot_table(column, "layer", "place", sort=False)
     legend = "Change in logit difference" + " (random edit)" * (column != "effect")
@@ -140,7 +144,14 @@ def effects(table: pd.DataFrame, example: Example, column: str = "effect") -> Fi
             f"{at} {token!r}" for at, token in enumerate(table["token"][: wide.shape[1]])
         ]
     if len(example.images) != 1 or any(isinstance(place, str) for place in wide):
-        return matrix(wide, x="Place", y="Layer", legend=legend, signed=True)
+        figure = matrix(wide, x="Place", y="Layer", legend=legend, signed=True)
+        return _titled(figure, title or f"Edits to {example.id}")
     boxes = bounding_boxes(as_regions(example.regions))[wide.columns.tolist()]
     values = {f"Layer {layer}": wide.loc[layer] for layer in five_layers(wide.index)}
-    return region_maps(open_image(example.images[0]), boxes, values, legend=legend, signed=True)
+    figure = region_maps(open_image(example.images[0]), boxes, values, legend=legend, signed=True)
+    return _titled(figure, title or f"Edits to {example.id}")
+
+
+def _titled(figure: Figure, title: str) -> Figure:
+    figure.suptitle(textwrap.fill(title, round(11 * figure.get_figwidth())), fontsize=9)
+    return figure

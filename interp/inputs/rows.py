@@ -79,7 +79,10 @@ def _fields(row: Any, options: Options) -> dict[str, Any]:
             if field in fields:
                 raise InputError(f"Two columns give the {field}. Rename one.")
             fields[field] = value
-        if not options.fields(column):
+        # A column that was named as the group, such as a lemma or an author, is still a label.
+        if not options.fields(column) or (
+            options.fields(column) == ["group"] != [plain_name(column)]
+        ):
             known = plain_name(column) in ("split", "condition")
             labels[plain_name(column) if known else str(column)] = value
     if missing := [own for field, own in options.columns.items() if field not in fields]:

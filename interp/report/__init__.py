@@ -26,6 +26,8 @@ _MAX_ROWS = 200
 @dataclass(frozen=True, repr=False)
 class Report:
     html: str
+    notes: list[str]
+    """What was left out, and why."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +72,8 @@ def make_report(run: Cache | str | os.PathLike[str], *, n_images: int = 6) -> Re
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     template = pages.from_string((files(__name__) / "page.html").read_text(encoding="utf-8"))
     return Report(
-        template.render(
+        notes=notes,
+        html=template.render(
             title=folder.absolute().name,
             notes=notes,
             explorer=explorer,
@@ -79,7 +82,7 @@ def make_report(run: Cache | str | os.PathLike[str], *, n_images: int = 6) -> Re
             provenance={
                 str(c.folder.relative_to(folder.absolute().parent)): _provenance(c) for c in caches
             },
-        )
+        ),
     )
 
 
@@ -108,13 +111,15 @@ def _section(folder: Path, name: str, about: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cell(value: Any) -> str:
-    return "" if pd.isna(value) else f"{value:.3f}" if isinstance(value, float) else str(value)
+    return (
+        "" if pd.isna(value) else results.number(value) if isinstance(value, float) else str(value)
+    )
 
 
 def _provenance(cache: Cache) -> dict[str, str]:
     info, settings = cache.info, cache.settings
     return {
-        "Model": info["model"] + " with random weights" * info["random_weights"],
+        "Model": cache.model_name,
         "Revision": info["revision"] or "not from the hub",
         "Weights hash": settings["weights"],
         "Computed in": f"{settings['dtype']} on {info['device']}",

@@ -36,6 +36,9 @@ def make_twin(module: Any, *, branches: bool, frozen: bool) -> Any:
     placers = [part._hf_hook for part in module.modules() if hasattr(part, "_hf_hook")]
     twin = copy.deepcopy(module, {id(item): item for item in [*shared_parts(module), *placers]})
     for part in twin.eval().modules():
+        # If the user has traced the model, the copy starts free of nnsight's instruments.
+        if vars(part).pop("__nnsight__", None) and not hasattr(part, "_hf_hook"):
+            vars(part).pop("forward", None)
         for hooks in (part._forward_hooks, part._forward_pre_hooks):
             hooks.update({key: partial(_only_watching, hook) for key, hook in hooks.items()})
     if branches:
@@ -48,8 +51,6 @@ def make_twin(module: Any, *, branches: bool, frozen: bool) -> Any:
             elif branches and is_patch_embedding(child) and not placers:
                 setattr(parent, name, PatchEmbedding(child))
             elif type(child) is nn.Linear and child.weight.is_cpu and not placers:
-                if child.__dict__.pop("__nnsight__", None):
-                    del child.forward
                 child.__class__, vars(child)["may_pack"] = Linear, frozen and small
     if hasattr(twin.config, "vision_config") and branches and twin.device.type == "cpu":
         AttentionInterface.register("interp_vision", _vision_attention)
