@@ -47,12 +47,16 @@ def test_two_ray_workers_survive_a_kill_and_stay_on_loopback(checkpoint, tmp_pat
     ]
     ended, killed, peers, programs = threading.Event(), [], set(), set()
 
+    # Between fork and exec a child still holds our own connections, such as one to the hub.
+    ours = {connection.laddr for connection in psutil.Process().net_connections()}
+
     def watch():
         while not ended.wait(0.05):
             for process in psutil.Process().children(recursive=True):
                 try:
                     programs.add(" ".join(process.cmdline()[:3]))
-                    peers.update(c.raddr.ip for c in process.net_connections() if c.raddr)
+                    own = (c for c in process.net_connections() if c.laddr not in ours)
+                    peers.update((c.raddr or c.laddr).ip for c in own)
                     working = "_Worker.fill" in " ".join(process.cmdline())
                     if working and not killed and any(tmp_path.glob("shards/rows-*")):
                         os.kill(process.pid, signal.SIGKILL)
@@ -67,5 +71,5 @@ def test_two_ray_workers_survive_a_kill_and_stay_on_loopback(checkpoint, tmp_pat
         ended.set()
         watcher.join()
     assert killed and peers and not any("dashboard.py" in program for program in programs)
-    assert all(ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
+    assert all(ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers), peers
     assert_same(spread, interp.capture(model, examples))

@@ -64,9 +64,10 @@ def test_a_checkpoints_repetition_penalty_is_ignored(tiny, checkpoint, family):
 def test_a_reply_is_replayed_and_probed_token_by_token(tiny):
     model = tiny("qwen3_5")
     examples = [
-        replace(e, labels={"odd": n % 2}, group=n) for n, e in enumerate(image_examples() * 2)
+        replace(e, labels={"odd": n % 2}, group=n // 2, id=n)
+        for n, e in enumerate(image_examples() * 2)
     ]
-    replied = interp.generate(model, [replace(e, id=e.group) for e in examples], max_new_tokens=12)
+    replied = interp.generate(model, examples, max_new_tokens=12)
     cache = interp.capture(model, replied, tokens="response")
     assert cache.example("1").reply == replied[1].reply
     assert tuple(cache.select("1").table()["token_id"]) == replied[1].reply.token_ids
