@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from interp.tables import BOX
+from interp.tables import relative_boxes
 from interp.targets import Labelled
 
 _PLACES = 32
@@ -18,9 +18,7 @@ def _relative_boxes(rows: Labelled) -> np.ndarray | None:
     table = rows.table
     if "x0" not in table or table["x0"].isna().any():
         return None
-    owners = zip(table["id"], table["image"], strict=True)
-    sizes = [rows.cache.example(id).images[image]["size"] for id, image in owners]
-    return np.asarray((table[BOX].to_numpy(float) / np.tile(sizes, 2)).clip(0, 1))
+    return relative_boxes(rows.cache, table).clip(0, 1)
 
 
 def places(rows: Labelled) -> np.ndarray | None:

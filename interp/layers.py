@@ -9,6 +9,8 @@ from interp.errors import InputError
 Layer = int | Literal["final"]
 Tap = tuple[str, Layer]
 """A site and a layer."""
+FINAL: list[Tap] = [("residual", "final")]
+"""All that the vocabulary head needs."""
 SITES = ("residual", "attention", "mlp", "vision")
 
 

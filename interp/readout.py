@@ -13,13 +13,11 @@ from interp.edits import Edits, Regions, Tokens, check_ids
 from interp.errors import InputError, about
 from interp.examples import Example
 from interp.inputs import Inputs, read_examples
-from interp.layers import Layer, Tap, choose_layers, site_layers
+from interp.layers import FINAL, Layer, Tap, choose_layers, site_layers
 from interp.models.model import Model
 from interp.prompts import Encoder, Prompt
 from interp.tracing.requests import Request
 from interp.tracing.run import Runner
-
-FINAL: list[Tap] = [("residual", "final")]
 
 
 def residual_taps(model: Model, layers: Any) -> list[Tap]:

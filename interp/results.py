@@ -11,6 +11,7 @@ import pandas as pd
 from caches import digest
 from interp import figures
 from interp.cache import Cache
+from interp.tables import layer_names
 
 ABOUT = "about.json"
 
@@ -74,6 +75,5 @@ def number(value: float) -> str:
 def as_text(table: pd.DataFrame) -> str:
     """For a terminal, where the normed layer goes by the name that options take."""
     if "normed" in table:
-        names = table["layer"].astype(str).mask(table["normed"], "final")
-        table = table.assign(layer=names).drop(columns="normed")
+        table = table.assign(layer=layer_names(table)).drop(columns="normed")
     return str(table.to_string(index=False, float_format=number, na_rep=""))

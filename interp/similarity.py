@@ -17,7 +17,7 @@ from interp.errors import InputError, listed
 from interp.intervals import interval
 from interp.layers import Layer, choose_layers, depth
 from interp.pairs import Estimates, Pairs
-from interp.tables import BOX, check_classes, find_label
+from interp.tables import BOX, check_classes, find_label, relative_boxes
 
 log = logging.getLogger("interp")
 Contrast = Callable[[Record], np.ndarray | None]
@@ -130,9 +130,7 @@ class _Rows:
         groups = pd.factorize(table["group"])[0]
         self.table = pd.DataFrame({"example": example, "group": groups, "class": kind})
         if spatial:
-            owners = zip(table["id"], table["image"], strict=True)
-            sizes = np.array([cache.example(id).images[image]["size"] for id, image in owners])
-            relative = (table[BOX].to_numpy(float) / np.tile(sizes, 2) + 1e-6 / 3).round(3)
+            relative = (relative_boxes(cache, table) + 1e-6 / 3).round(3)
             self.table[[*BOX, "image"]] = table[[*BOX, "image"]].to_numpy()
             self.table["place"] = np.unique(relative, axis=0, return_inverse=True)[1]
         shuffles = spatial and seed is not None and not cache.settings["pool"]

@@ -16,10 +16,10 @@ from tqdm.auto import tqdm
 from interp import edits, selection
 from interp.errors import InputError, about
 from interp.examples import Example
-from interp.layers import Tap, choose_layers
+from interp.layers import FINAL, Tap, choose_layers
 from interp.models.model import Model
 from interp.prompts import Encoder, Prompt
-from interp.readout import FINAL, answer_tokens, differences
+from interp.readout import answer_tokens, differences
 from interp.tracing.requests import Request
 from interp.tracing.run import Runner
 

@@ -47,6 +47,18 @@ def row_table(cache: Cache, pool: str | None) -> pd.DataFrame:
     return table.assign(**columns)
 
 
+def relative_boxes(cache: Cache, table: pd.DataFrame) -> np.ndarray:
+    """Each row's box as fractions of its image."""
+    owners = zip(table["id"], table["image"], strict=True)
+    sizes = [cache.example(id).images[image]["size"] for id, image in owners]
+    return np.asarray(table[BOX].to_numpy(float) / np.tile(sizes, 2))
+
+
+def layer_names(table: pd.DataFrame) -> pd.Series:
+    """The `layer` and `normed` columns of a curve as the one name that options take."""
+    return table["layer"].astype(str).mask(table["normed"], "final")
+
+
 def _column(label: str) -> str:
     return f"label_{label}" if label in _OWN else label
 

@@ -10,6 +10,7 @@ from interp.errors import InputError
 from interp.mazes.maze import TYPES, Cell, Maze
 from interp.mazes.study import CONDITIONS, PUBLISHED, PUBLISHED_AT_0
 from interp.similarity import similarity_curves
+from interp.tables import layer_names
 
 
 def holds_mazes(cache: Cache) -> bool:
@@ -60,6 +61,6 @@ def beside_published(curves: pd.DataFrame) -> pd.DataFrame:
         for measure, values in published.items()
         for condition, value in zip(CONDITIONS, values, strict=True)
     ]
-    ours = curves.assign(state=curves["layer"].astype(str).mask(curves["normed"], "final"))
+    ours = curves.assign(state=layer_names(curves))
     ours = ours[["condition", "measure", "state", "value", "low", "high"]]
     return ours.rename(columns={"value": "ours"}).merge(pd.DataFrame(lines))

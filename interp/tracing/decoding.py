@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from interp.edits import Edit
 from interp.errors import InputError
-from interp.layers import Tap
+from interp.layers import FINAL
 from interp.tracing.engine import Visit
 from interp.tracing.kernels import attention
 from interp.tracing.packing import position_ids
@@ -20,7 +20,6 @@ from interp.tracing.run import Kept, Runner
 from interp.tracing.tree import Recurrence
 from interp.tracing.unshared import stock_inputs
 
-_FINAL: list[Tap] = [("residual", "final")]
 _GROWTH = 64
 
 
@@ -85,7 +84,7 @@ def decode(
             yield index, _stock(runner, request, limit, stop)
         return
     kept = Kept()
-    final = torch.cat([rows[0] for rows in runner.read(requests, _FINAL, kept=kept)])
+    final = torch.cat([rows[0] for rows in runner.read(requests, FINAL, kept=kept)])
     state = _Replies(kept, model.device)
     del kept
     last = [position_ids(model, engine, request.prompt) for request in requests]
@@ -109,7 +108,7 @@ def decode(
         places, rows = places + 1, torch.arange(len(going))
         changes = [(e, rows[[row]], rows[:1]) for row, i in enumerate(replies) for e in steering[i]]
         inputs = {"input_ids": tokens[None], "position_ids": places, "use_cache": False}
-        visit = Visit(_FINAL, rows.to(model.device), changes)
+        visit = Visit(FINAL, rows.to(model.device), changes)
         final = engine.trace(engine.decoder, {**inputs, "mixer": state}, visit)[0]
         state.advance()
 
