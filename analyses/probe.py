@@ -41,7 +41,8 @@ def run(options: Options) -> None:
     import pandas as pd
 
     import interp
-    from interp import figures, results
+    from interp import display, figures
+    from interp.results import files as results
 
     cache = interp.open_cache(options.cache).at(options.site)
     others = {str(path): interp.open_cache(path).at(options.site) for path in options.beside}
@@ -73,11 +74,11 @@ def run(options: Options) -> None:
     for name, own in beside.items():
         theirs = own[["layer", "normed", "score"]].rename(columns={"score": f"score in {name}"})
         shown = shown.merge(theirs, how="left")
-    print(results.as_text(shown))
+    print(display.as_text(shown))
     print(
         "",
         *notes,
-        results.as_text(best),
+        display.as_text(best),
         f"\nThe curve, its figure and the heads are in {out}",
         sep="\n",
     )

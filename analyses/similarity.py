@@ -12,7 +12,7 @@ from interp.defaults import RUN, is_study_model
 from interp.errors import InputError
 
 if TYPE_CHECKING:
-    from interp.cache import Cache
+    from interp.cache.reading import Cache
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,11 @@ def run(options: Options) -> None:
     import pandas as pd
 
     import interp
-    from interp import figures, results
+    from interp import display, figures
     from interp.layers import choose_layers
     from interp.mazes import analysis
-    from interp.similarity import headline
+    from interp.results import files as results
+    from interp.similarity.curves import headline
 
     cache = interp.open_cache(options.cache).at(options.site)
     others = {str(path): interp.open_cache(path).at(options.site) for path in options.beside}
@@ -88,12 +89,12 @@ def run(options: Options) -> None:
     if "null" in tables["headline"]:
         notes.append("null is with each image's tokens shuffled, and excess is value minus null.")
     print(*notes, sep="\n")
-    print(results.as_text(tables["headline"]))
+    print(display.as_text(tables["headline"]))
     is_study = is_study_model(cache.info["model"]) and not cache.info["random_weights"]
     if is_study and analysis.holds_mazes(cache) and cache.site == "residual":
         tables["published"] = analysis.beside_published(curves)
         print("\nBeside the study's values (its state 32 is final). Its mazes and prompts differ.")
-        print(results.as_text(tables["published"]))
+        print(display.as_text(tables["published"]))
     results.publish(
         out, "Similarity", tables, drawn, cache=cache, shown=("headline", "published"), notes=notes
     )
@@ -102,7 +103,7 @@ def run(options: Options) -> None:
 
 def _curves(cache: "Cache", options: Options) -> Any:
     from interp.mazes import analysis
-    from interp.similarity import similarity_curves
+    from interp.similarity.curves import similarity_curves
 
     settings: dict[str, Any] = {"by": options.by, "layers": words(options.layers)}
     settings |= {"controls": not options.no_controls, "seed": options.seed}
@@ -112,8 +113,9 @@ def _curves(cache: "Cache", options: Options) -> Any:
 
 
 def _heatmaps(cache: "Cache", options: Options) -> dict[str, Any]:
-    from interp import figures, results
+    from interp import figures
     from interp.mazes import analysis
+    from interp.results import files as results
 
     if not cache.has_region_vectors:
         return {}

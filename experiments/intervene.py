@@ -54,7 +54,8 @@ class Options(InputOptions, ModelOptions):
 
 
 def run(options: Options) -> None:
-    from interp import results
+    from interp import display
+    from interp.results import files as results
 
     answers: Sequence[str] | None = options.answers
     if options.inputs == "mazes" and options.method in ("patch", "ablate", "lens"):
@@ -74,7 +75,7 @@ def run(options: Options) -> None:
     )
     print(
         *notes,
-        *(results.as_text(tables[name]) for name in shown),
+        *(display.as_text(tables[name]) for name in shown),
         f"The results are in {out}",
         sep="\n\n",
     )
@@ -129,7 +130,7 @@ def _lens(options: Options, model: Any, examples: Sequence[Any], _: Any) -> Foun
 
 
 def _compare(options: Options, model: Any, examples: Sequence[Any], answers: Any) -> Found:
-    from interp import comparisons
+    from interp.interventions import comparisons
     from interp.layers import choose_layers, site_layers
 
     layer, *more = choose_layers(

@@ -1,17 +1,8 @@
-"""Figures, as matplotlib objects that need no display."""
+"""Figures, as matplotlib objects that need no display. matplotlib loads with the first one."""
 
-from interp.figures.curves import cosines, probe, similarity
-from interp.figures.maps import effects, five_layers, heatmaps, matrix, token_grid
-from interp.figures.style import save
+import lazy_loader
 
-__all__ = [
-    "cosines",
-    "effects",
-    "five_layers",
-    "heatmaps",
-    "matrix",
-    "probe",
-    "save",
-    "similarity",
-    "token_grid",
-]
+# nnsight gives every object a `save`, which Python would find before asking the lazy loader.
+from interp.figures.files import save as save
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

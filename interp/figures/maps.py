@@ -10,13 +10,13 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from PIL import Image
 
-from interp.cache import Cache
+from interp.cache.reading import Cache
+from interp.cache.regions import region_similarity
 from interp.examples import Example
 from interp.figures.style import COLOURS, panels, styled
 from interp.geometry import as_regions, bounding_boxes
 from interp.images import open_image
 from interp.layers import Layer
-from interp.similarity import region_similarity
 
 
 def _boxes(boxes: Any, **style: Any) -> PolyCollection:

@@ -2,9 +2,7 @@
 
 import functools
 import io
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ParamSpec
 
 import matplotlib
@@ -24,9 +22,13 @@ _Options = ParamSpec("_Options")
 
 
 class _Figure(Figure):
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with matplotlib.rc_context(_STYLE):
+            super().savefig(*args, **options)
+
     def _repr_png_(self) -> bytes:
         """Notebooks show it even if pyplot was never set up."""
-        with matplotlib.rc_context(_STYLE), io.BytesIO() as buffer:
+        with io.BytesIO() as buffer:
             self.savefig(buffer, format="png")
             return buffer.getvalue()
 
@@ -45,12 +47,3 @@ def panels(
 ) -> tuple[Figure, Any]:
     figure = _Figure((size[0] * n_columns + 1.4, size[1] * n_rows + 0.4), layout="constrained")
     return figure, figure.subplots(n_rows, n_columns, squeeze=False, **shared)
-
-
-def save(figure: Figure, stem: str | os.PathLike[str]) -> None:
-    """Write stem.png and stem.pdf."""
-    Path(stem).parent.mkdir(parents=True, exist_ok=True)
-    with matplotlib.rc_context(_STYLE):
-        figure.savefig(f"{stem}.png", dpi=150)
-        figure.set_layout_engine("none")
-        figure.savefig(f"{stem}.pdf")

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from interp import mazes
 from interp.errors import InputError
 from interp.inputs.coco import read_coco
 from interp.inputs.delimited import read_delimited
 from interp.inputs.rows import Options, Row
+from interp.mazes import image_study
+from interp.mazes.task.maze import looks_like_mazes, read_mazes
 from interp.text import read_json_lines, read_text
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic")
@@ -52,8 +53,8 @@ def _json(path: Path, options: Options) -> Iterator[Row]:
 
 def _lines(path: Path) -> Iterator[Row]:
     text = read_text(path)
-    if mazes.looks_like_mazes(text):
-        return ((path.name, e) for e in mazes.examples(mazes.read_mazes(path)))
+    if looks_like_mazes(text):
+        return ((path.name, e) for e in image_study.examples(read_mazes(path)))
     lines = enumerate((line.rstrip() for line in io.StringIO(text)), 1)
     return ((f"{path.name} line {number}", line) for number, line in lines if line)
 
@@ -67,5 +68,5 @@ def _folder(folder: Path) -> Iterator[Row]:
         label = {"folder": path.parent.as_posix()} if path.parent.name else {}
         yield str(path), {"id": path.as_posix(), "image": folder.absolute() / path, **label}
     for path in () if images else found:
-        if path.suffix.lower() == ".txt" and mazes.looks_like_mazes(read_text(folder / path)):
+        if path.suffix.lower() == ".txt" and looks_like_mazes(read_text(folder / path)):
             yield from _lines(folder / path)

@@ -1,10 +1,10 @@
 """The built-in task: mazes, their pictures and prompts, and the scoring of answers."""
 
-from interp.mazes.generator import fixed_set, generate, graded
-from interp.mazes.maze import Maze, looks_like_mazes, read_mazes
-from interp.mazes.pictures import cell_boxes, draw
-from interp.mazes.scoring import point_cell, score
-from interp.mazes.study import examples, pair, processor_options
+from interp.mazes.image_study import examples, pair, processor_options
+from interp.mazes.task.generator import fixed_set, generate, graded
+from interp.mazes.task.maze import Maze, looks_like_mazes, read_mazes
+from interp.mazes.task.pictures import cell_boxes, draw
+from interp.mazes.task.scoring import point_cell, score
 
 __all__ = [
     "Maze",

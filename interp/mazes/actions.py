@@ -13,7 +13,7 @@ from pathlib import Path
 
 from interp.errors import InputError, about, listed
 from interp.examples import Example
-from interp.mazes.maze import Cell, Maze, moved
+from interp.mazes.task.maze import Cell, Maze, moved
 from interp.text import read_text
 
 ACTIONS = {"U": "UP", "R": "RIGHT", "D": "DOWN", "L": "LEFT"}

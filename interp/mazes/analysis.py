@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from interp.cache import Cache, Record
+from interp.cache.reading import Cache, Record
+from interp.display import layer_names
 from interp.errors import InputError
-from interp.mazes.maze import TYPES, Cell, Maze
-from interp.mazes.study import CONDITIONS, PUBLISHED, PUBLISHED_AT_0
-from interp.similarity import similarity_curves
-from interp.tables import layer_names
+from interp.mazes.image_study import CONDITIONS, PUBLISHED, PUBLISHED_AT_0
+from interp.mazes.task.maze import TYPES, Cell, Maze
+from interp.similarity.curves import similarity_curves
 
 
 def holds_mazes(cache: Cache) -> bool:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from interp.figures.style import COLOURS, panels, styled
 from interp.mazes.actions import Episode
-from interp.mazes.maze import Cell, Maze
+from interp.mazes.task.maze import Cell, Maze
 
 TRUE, ANSWERED = COLOURS[0], COLOURS[1]
 

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from interp import results
-from interp.cache import Cache
+from interp import display
+from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.examples import Example
-from interp.gating import EarlyExit, readouts
+from interp.inference.predicting import Predictor
 from interp.mazes.actions import ACTIONS, Episode, Policy, play, step
 from interp.mazes.drawings import draw_episodes
-from interp.mazes.maze import Maze
+from interp.mazes.task.maze import Maze
 from interp.models.model import Model
-from interp.predicting import Predictor
+from interp.probing.gating import EarlyExit, readouts
+from interp.results import files as results
 from probes import Gate
 
 
@@ -160,7 +161,7 @@ class Outcome:
     notes: list[str]
 
     def __str__(self) -> str:
-        return "\n\n".join([*map(results.as_text, self.tables.values()), "\n".join(self.notes)])
+        return "\n\n".join([*map(display.as_text, self.tables.values()), "\n".join(self.notes)])
 
 
 def finish(

@@ -9,17 +9,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from interp import targets
-from interp.cache import Cache
-from interp.capturing import capture
+from interp.cache.reading import Cache
+from interp.capturing.run import capture
 from interp.errors import InputError
-from interp.gating import EarlyExit, exit_heads, readouts
 from interp.layers import Layer
 from interp.mazes import actions, evaluation
 from interp.mazes.actions import ACTIONS, Layout
 from interp.models.hardware import dtype_name
 from interp.models.model import Model
-from interp.probing import fit_probes
+from interp.probing import targets
+from interp.probing.fitting import fit_probes
+from interp.probing.gating import EarlyExit, exit_heads, readouts
 from probes import Gate, Readouts, binomial_upper_bound
 from probes.gate import candidate_gates
 

@@ -13,19 +13,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from interp import targets
-from interp.capturing import capture
+from interp.capturing.run import capture
 from interp.errors import InputError
 from interp.examples import Example
-from interp.gating import EarlyExit, certify_gate, readouts
-from interp.heads import Head
+from interp.inference.predicting import Predictor
 from interp.mazes import actions, evaluation
 from interp.mazes.actions import ACTIONS, INSTRUCTIONS, Layout, Policy
 from interp.mazes.exit_study import head_layers, split_of
-from interp.mazes.maze import TYPES, Cell, Maze
+from interp.mazes.task.maze import TYPES, Cell, Maze
 from interp.models.model import Model
-from interp.predicting import Predictor
-from interp.probing import fit_probes
+from interp.probing import targets
+from interp.probing.fitting import fit_probes
+from interp.probing.gating import EarlyExit, certify_gate, readouts
+from interp.probing.heads import Head
 from probes import Design, Gate, fit_heads
 from probes.tuning import log_loss
 

@@ -91,9 +91,9 @@ class Model:
     @cached_property
     def nnsight(self) -> Any:
         """The model under nnsight, with stock kernels, for traces of your own."""
-        from interp.tracing.engine import wrap
+        from nnsight import NNsight  # importing it changes torch, so only on request
 
-        return wrap(self.module)
+        return NNsight(self.module)
 
     def settings(self) -> dict[str, Any]:
         """All about the model that its outputs depend on. Its name and device are not among it."""

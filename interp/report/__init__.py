@@ -14,11 +14,12 @@ import pandas as pd
 
 from caches import CacheError
 from caches.manifest import MANIFEST
-from interp import results
-from interp.cache import Cache, open_cache
+from interp import display
+from interp.cache.reading import Cache, open_cache
 from interp.errors import InputError
 from interp.layers import describe
 from interp.report.explorer import explorer_data
+from interp.results import files as results
 
 _MAX_ROWS = 200
 
@@ -112,7 +113,7 @@ def _section(folder: Path, name: str, about: dict[str, Any]) -> dict[str, Any]:
 
 def _cell(value: Any) -> str:
     return (
-        "" if pd.isna(value) else results.number(value) if isinstance(value, float) else str(value)
+        "" if pd.isna(value) else display.number(value) if isinstance(value, float) else str(value)
     )
 
 

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from interp.cache import Cache, Record
+from interp.cache.reading import Cache, Record
+from interp.cache.tables import BOX, tile_tokens
 from interp.layers import Layer
-from interp.similarity import tile_tokens
-from interp.tables import BOX
 
 _BUDGET_BYTES = 4_500_000
 MAX_REGIONS = 2048

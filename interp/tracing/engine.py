@@ -51,7 +51,7 @@ class Engine:
         offloaded = any(tensor.is_meta for tensor in module.parameters())
         self.branches = model.branches and not offloaded
         self.twin = make_twin(module, branches=self.branches, frozen=model.private)
-        self.root = wrap(self.twin)
+        self.root = NNsight(self.twin)
         inside, paths = self.twin.get_decoder(), {m: p for p, m in self.twin.named_modules()}
         stacks = [m for m in inside.modules() if isinstance(m, torch.nn.ModuleList)]
         stack = next((found for found in stacks if len(found) == model.n_layers), None)
@@ -150,10 +150,6 @@ def engine_of(model: Model) -> Engine:
 def _origin(model: Model) -> tuple[Any, ...]:
     module = model.loaded()
     return [*map(id, shared_parts(module))], switches(module), model.private
-
-
-def wrap(module: Any) -> Any:
-    return NNsight(module)
 
 
 @torch.no_grad()

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from interp.edits import Edit
+from interp.encoding.prompts import Picture, Prompt
 from interp.models.model import Model
-from interp.prompts import Picture, Prompt
 from interp.tracing.engine import Changes, Engine
 from interp.tracing.plan import Branch
 from interp.tracing.requests import Request

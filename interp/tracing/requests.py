@@ -8,8 +8,8 @@ from torch import Tensor
 
 from caches import digest
 from interp.edits import Edit
+from interp.encoding.prompts import Prompt
 from interp.models.model import Model
-from interp.prompts import Prompt
 
 
 @dataclass(frozen=True, eq=False)

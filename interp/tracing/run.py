@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from interp.encoding.prompts import Encoder
 from interp.errors import OUT_OF_MEMORY, InputError
 from interp.layers import Tap
-from interp.prompts import Encoder
 from interp.tracing import packing
 from interp.tracing.engine import Visit, engine_of
 from interp.tracing.plan import Branch, plan

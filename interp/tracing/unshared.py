@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp.encoding.prompts import Encoder, Prompt
 from interp.layers import Tap
 from interp.models.families import length_dependent
-from interp.prompts import Encoder, Prompt
 from interp.tracing import packing
 from interp.tracing.engine import Engine, Visit
 from interp.tracing.plan import Branch

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from caches import digest
-from interp.prompts import Encoder, Picture, Prompt
+from interp.encoding.prompts import Encoder, Picture, Prompt
 from interp.tracing.engine import Engine, trace_tower
 
 _Pixels = list[tuple[str, dict[str, Tensor]]]

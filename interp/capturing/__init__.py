@@ -1,0 +1,1 @@
+"""From examples to a cache, computing only what the folder lacks."""

@@ -1,0 +1,1 @@
+"""From an example to token ids, and the positions that were chosen among them."""

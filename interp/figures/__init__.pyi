@@ -1,0 +1,9 @@
+from .curves import cosines as cosines
+from .curves import probe as probe
+from .curves import similarity as similarity
+from .files import save as save
+from .maps import effects as effects
+from .maps import five_layers as five_layers
+from .maps import heatmaps as heatmaps
+from .maps import matrix as matrix
+from .maps import token_grid as token_grid

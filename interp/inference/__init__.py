@@ -1,0 +1,1 @@
+"""What a model says and holds, read from a pass with no cache."""

@@ -1,0 +1,1 @@
+"""Edits to a model's activations, each measured beside a control."""

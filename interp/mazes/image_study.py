@@ -1,0 +1,87 @@
+"""The image study's examples, and its published figures for Qwen3.5-4B.
+
+The study is peeache/maze-solving-qwen35. Its mazes and prompts are not ours.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from interp.errors import InputError
+from interp.examples import Example
+from interp.mazes.prompts import PROMPTS
+from interp.mazes.task.generator import fixed_set
+from interp.mazes.task.maze import Cell, Maze
+from interp.mazes.task.pictures import cell_boxes, draw
+
+CONDITIONS = ("axes", "no-axes")
+PUBLISHED = {
+    "wall-wall": (0.412, 0.418),
+    "floor-floor": (0.471, 0.512),
+    "wall-floor": (0.407, 0.429),
+    "separation": (0.035, 0.036),
+    "start-start": (0.977, 0.911),
+    "goal-goal": (0.930, 0.729),
+    "start-goal": (0.688, 0.362),
+    "same-coordinate": (0.561, 0.597),
+    "other-coordinate": (0.411, 0.417),
+    "coordinate-gap": (0.150, 0.180),
+    "distance-gap": (0.185, 0.193),
+}
+"""At the study's state 32, which is our "final", for each of CONDITIONS."""
+PUBLISHED_AT_0 = {"separation": (0.046, 0.042)}
+
+
+def examples(
+    mazes: Iterable[Maze] | None = None, *, conditions: Iterable[str] = CONDITIONS
+) -> Iterator[Example]:
+    """Each maze (by default the fixed twelve) as a picture with axes, and as one without."""
+    conditions = list(conditions)
+    for maze in fixed_set() if mazes is None else mazes:
+        for condition in conditions:
+            yield Example(
+                f"{maze.name}-{condition}",
+                PROMPTS["solve-image-moves"],
+                system=PROMPTS["system-image"],
+                image=draw(maze, axes=condition == "axes"),
+                regions=cell_boxes(maze, axes=condition == "axes"),
+                region_labels=cell_labels(maze),
+                labels={"condition": condition, "level": maze.level, "maze": maze.to_text()},
+                group=maze.name,
+            )
+
+
+def cell_labels(maze: Maze) -> dict[str, list[Any]]:
+    """The built-in probe targets. Walls have neither `on_path` nor `distance`."""
+    path = set(maze.path)
+    return {
+        "type": [maze.type(cell) for cell in maze.cells],
+        "row": [row for row, _ in maze.cells],
+        "column": [column for _, column in maze.cells],
+        "on_path": [cell in path if maze.is_open(cell) else None for cell in maze.cells],
+        "distance": [float(maze.distances[c]) if c in maze.distances else None for c in maze.cells],
+    }
+
+
+def processor_options(model_type: str) -> dict[str, Any]:
+    """SmolVLM would upscale a maze to 32x32 tokens; this gives 16x16, as Qwen3.5 has."""
+    return {"size": {"longest_edge": 1024}} if model_type == "idefics3" else {}
+
+
+def pair(maze: Maze, cell: Cell | None = None) -> tuple[Example, Example, tuple[str, str]]:
+    """Two pictures that differ in one cell, wall then floor, asked about; and the answers."""
+    cell = cell or maze.path[len(maze.path) // 2]
+    if not maze.contains(cell) or cell in (maze.start, maze.goal):
+        raise InputError(f"Choose a wall or floor cell of the maze, not {cell}.")
+    versions = {"wall": maze.walls | {cell}, "floor": maze.walls - {cell}}
+    question = f"What is at row {cell[0]}, column {cell[1]} of this maze? Answer Wall or Floor."
+    wall, floor = (
+        Example(
+            f"{maze.name}-{name}",
+            question,
+            image=draw(replace(maze, walls=walls), axes=True),
+            regions=cell_boxes(maze, axes=True),
+        )
+        for name, walls in versions.items()
+    )
+    return wall, floor, ("Wall", "Floor")

@@ -1,0 +1,1 @@
+"""What a maze is: its generator, pictures, and the parsing and scoring of answers."""

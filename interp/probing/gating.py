@@ -1,0 +1,102 @@
+"""Early exit for any classification task: heads at several depths, and a certified gate."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from interp.cache.reading import Cache
+from interp.errors import InputError
+from interp.layers import depth
+from interp.probing import targets
+from interp.probing.fitting import Probes, check_apart
+from interp.probing.heads import Head
+from probes import Certificate, Gate, Readouts, certify
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class EarlyExit:
+    heads: Sequence[Head]
+    """From the shallowest to the one at full depth."""
+    gate: Gate
+    certificate: Certificate | None = None
+
+    def __repr__(self) -> str:
+        layers = ", ".join(str(head.layer) for head in self.heads)
+        return f"EarlyExit(layers {layers}, {self.gate})\n{self.certificate or 'Not certified.'}"
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        for number, head in enumerate(self.heads):
+            head.save(Path(folder, f"head-{number}"))
+        certificate = self.certificate and asdict(self.certificate)
+        fields = {"version": VERSION, "n_heads": len(self.heads), "gate": asdict(self.gate)}
+        Path(folder, "gate.json").write_text(
+            json.dumps(fields | {"certificate": certificate}, indent=1)
+        )
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "EarlyExit":
+        try:
+            fields = json.loads(Path(folder, "gate.json").read_bytes())
+            if fields["version"] != VERSION:
+                raise ValueError(
+                    f"its format is {fields['version']}, and this release reads {VERSION}"
+                )
+            heads = [Head.load(Path(folder, f"head-{n}")) for n in range(fields["n_heads"])]
+            certificate = fields["certificate"] and Certificate(**fields["certificate"])
+            return cls(heads, Gate(**fields["gate"]), certificate)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{folder} does not hold a readable gate: {error}.") from None
+
+
+def certify_gate(
+    probes: Probes, calibration: Cache, *, risk: float = 0.05, confidence: float = 0.95
+) -> EarlyExit:
+    """The earliest-exiting gate shown to add at most `risk` errors to the full-depth head.
+
+    The loss of a group is the share of its examples that the gate gets wrong and full depth gets
+    right. The probes' tuning groups fix the order of the tests. `calibration` holds other groups,
+    drawn like those to come. If no gate passes, the result runs at full depth and says why.
+    """
+    heads = exit_heads(probes.heads.values())
+    train, tune, _ = probes.split
+    for used in (train, tune):
+        check_apart(used, calibration)
+    if calibration.settings["dtype"] != heads[0].source["dtype"]:
+        raise InputError(
+            "A gate is certified in the dtype of its heads. Capture both in one dtype."
+        )
+    both = readouts(heads, tune), readouts(heads, calibration)
+    return EarlyExit(heads, *certify(*both, risk=risk, confidence=confidence))
+
+
+def exit_heads(heads: Iterable[Head]) -> list[Head]:
+    """One head for each depth above zero, ending at full depth, where the normed state wins."""
+    by_depth = {depth(head.layer, head.source["n_layers"]): head for head in heads}
+    chosen = [head for blocks, head in sorted(by_depth.items()) if blocks]
+    if len(chosen) < 2 or max(by_depth) != chosen[0].source["n_layers"]:
+        raise InputError("Early exit needs a head at the layer 'final', and one or more before it.")
+    if chosen[0].classes is None or chosen[0].source["site"] != "residual":
+        raise InputError("Early exit needs classification heads on the residual stream.")
+    return chosen
+
+
+def readouts(heads: Sequence[Head], cache: Cache) -> Readouts:
+    """What each head says about a cache's examples, and which answers are right."""
+    rows = targets.labelled(cache, heads[0].source["target"], heads[0].source["pool"])
+    if rows.table["id"].tolist() != [record.id for record in cache.examples]:
+        raise InputError(
+            "A gate needs one labelled row for each example. Capture the last token, or fit "
+            "the probes with pool='mean' or pool='concat'."
+        )
+    return Readouts(
+        torch.stack([head.outputs(cache) for head in heads]),
+        rows.encoded_for(heads[0].classes) > 0,
+        [record.group for record in cache.examples],
+        [depth(head.layer, head.source["n_layers"]) for head in heads],
+    )

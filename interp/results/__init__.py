@@ -1,0 +1,1 @@
+"""Saving results with what they were computed from."""

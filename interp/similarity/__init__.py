@@ -1,0 +1,1 @@
+"""How alike regions, examples and layers are."""

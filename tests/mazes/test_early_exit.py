@@ -1,0 +1,121 @@
+"""Both protocols, end to end on a tiny model."""
+
+import json
+from itertools import combinations
+
+import pytest
+
+import interp
+from experiments import early_exit
+from interp.encoding.prompts import Encoder
+from interp.mazes import actions, navigator
+from interp.mazes.exit_study import run_study
+
+STEPS = {"UP": (-1, 0), "RIGHT": (0, 1), "DOWN": (1, 0), "LEFT": (0, -1)}
+
+
+def replay(folder):
+    """Walk every recorded episode without the project's own maze code."""
+    result = json.loads((folder / "result.json").read_text())
+    for name, episodes in json.loads((folder / "episodes.json").read_text()).items():
+        for episode in episodes:
+            at = episode["start"]
+            for action, recorded in zip(episode["actions"], episode["cells"][1:], strict=True):
+                assert at != episode["goal"]
+                to = [at[0] + STEPS[action][0], at[1] + STEPS[action][1]]
+                at = to if to not in episode["walls"] and 0 <= min(to) <= max(to) < 4 else at
+                assert at == recorded
+            assert at == episode["goal"] or len(episode["actions"]) == 20
+        counts = (result["policies"] | result["baselines"])[name]
+        assert counts["goals"] == sum(e["cells"][-1] == e["goal"] for e in episodes)
+        assert counts["actions"] == sum(len(e["actions"]) for e in episodes)
+    return result
+
+
+def test_the_study_runs_replays_and_is_never_overwritten_silently(checkpoint, tmp_path, capsys):
+    argv = ["--model", checkpoint("qwen2"), "--out", tmp_path]
+    early_exit.main(argv)
+    result = replay(tmp_path)
+    assert list(result["policies"]) == ["full", "early", "bfs"] and result["layers"] == [
+        1,
+        2,
+        3,
+        "final",
+    ]
+    bfs = result["policies"]["bfs"]
+    assert bfs == {**bfs, "states": 128, "optimal": 128, "legal": 128, "episodes": 10, "goals": 10}
+    assert result["live_equals_cached"] == {"full": 128, "early": 128}
+    assert result["fixed_depth"]["final"] == result["policies"]["full"]["optimal"]
+    with pytest.raises(SystemExit):
+        early_exit.main(argv)
+    assert "finished result" in capsys.readouterr().err
+
+
+def test_a_rejected_candidate_is_reported_but_not_deployed(tiny, tmp_path, monkeypatch):
+    from interp.mazes import exit_study
+    from probes import Gate
+
+    monkeypatch.setattr(exit_study, "choose_gate", lambda *_: Gate(0.0))
+    result = run_study(tiny("qwen2"), out=tmp_path).result
+    assert result["deployed"] == "full" and result["early"]["states"] == {
+        "exits": {"1": 128},
+        "skipped": 0.75,
+    }
+    assert interp.EarlyExit.load(tmp_path / "gate").gate == Gate()
+
+
+def test_the_protocol_is_written_before_the_model_runs(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("interp.mazes.exit_study.capture", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run_study(tiny("qwen2"), out=tmp_path)
+    assert len(json.loads((tmp_path / "protocol.json").read_text())["layouts"]) == 90
+
+
+def test_the_navigator_runs_beside_its_baselines(tiny, tmp_path):
+    n_states = {"train": 3, "tune": 2, "calibration": 2, "test": 1}
+    navigator.run_navigator(tiny("qwen2"), out=tmp_path, n_states=n_states)
+    result = replay(tmp_path)
+    assert len(result["baselines"]) == 4 and result["policies"]["bfs"]["goals"] == 100
+    assert result["certificate"]["n_groups"] == 150
+
+
+def test_the_navigators_split_is_by_layout_and_holds_the_given_episodes():
+    given = actions.states_of(actions.study_layouts(), "episodes")
+    layouts = navigator.navigator_layouts(given)
+    walls = {
+        name: {s.walls for s in actions.states_of(layouts, name)} for name in navigator.N_LAYOUTS
+    }
+    assert [*map(len, walls.values())] == [188, 50, 150, 100]
+    assert not any(a & b for a, b in combinations(walls.values(), 2))
+    episodes = actions.states_of(layouts, "episodes")
+    assert episodes[:10] == given and {e.walls for e in episodes} == walls["test"]
+
+
+def test_each_read_cell_is_one_token_of_the_real_tokenizer(smollm):
+    state = interp.mazes.Maze.from_text("S#..\n..#.\n.#E.\n....")
+    encoder = Encoder(smollm)
+    prompt = encoder.encode(navigator.cell_example(state))
+    found = [
+        p if p is None else encoder.decode(prompt.ids[p]) for p in encoder.span(prompt, "cells")
+    ]
+    assert found[:6] == [None] * 6
+    assert found[6:] == [" A", " #", " .", None, " .", " .", " .", " #", " #", " G", " .", " ."]
+
+
+def test_layout_files_are_read_and_checked(tmp_path):
+    layouts, path = actions.study_layouts(3), tmp_path / "layouts.json"
+    fields = [
+        {
+            "split": own.split,
+            "walls": sorted(s.walls),
+            "goal": s.goal,
+            "starts": [t.start for t in own.states],
+        }
+        for own in layouts
+        for s in own.states[:1]
+    ]
+    path.write_text(json.dumps({"size": 4, "layouts": fields}))
+    assert actions.read_layouts(path) == layouts
+    path.write_text(json.dumps({"size": 4, "layouts": [*fields, {**fields[0], "split": "test"}]}))
+    with pytest.raises(interp.InputError, match="repeats the layout"):
+        actions.read_layouts(path)
