@@ -7,6 +7,8 @@ from typing import Any, Literal
 from interp.errors import InputError
 
 Layer = int | Literal["final"]
+Layers = int | str | Iterable[int | str] | None
+"""One layer or several, as numbers, their digits or "final". None is all that there are."""
 Tap = tuple[str, Layer]
 """A site and a layer."""
 FINAL: list[Tap] = [("residual", "final")]

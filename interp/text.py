@@ -2,11 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from interp.errors import InputError
+
+Label: TypeAlias = str | int | float | bool
+"""One class, or one measured value."""
+Json: TypeAlias = "Label | Sequence[Json] | Mapping[str, Json] | None"
 
 
 def plain_name(name: object) -> str:

@@ -21,7 +21,7 @@ from interp.layers import Layer
 
 def _boxes(boxes: Any, **style: Any) -> PolyCollection:
     corners = np.asarray(boxes, float).reshape(-1, 4)[:, [0, 1, 2, 1, 2, 3, 0, 3]]
-    return PolyCollection(corners.reshape(-1, 4, 2), **style)
+    return PolyCollection(list(corners.reshape(-1, 4, 2)), **style)
 
 
 def _scale(values: np.ndarray, signed: bool) -> dict[str, Any]:

@@ -3,14 +3,17 @@
 import functools
 import io
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import matplotlib
 from matplotlib.figure import Figure
 
+if TYPE_CHECKING:
+    from matplotlib.typing import RcKeyType
+
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 """Okabe and Ito's palette, which colour-blind readers can tell apart."""
-_STYLE = {
+_STYLE: "dict[RcKeyType, int]" = {
     "text.parse_math": False,  # users' labels stay text
     "font.size": 9,
     "axes.spines.top": False,
