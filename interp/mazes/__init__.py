@@ -3,8 +3,8 @@
 from interp.mazes.image_study import examples, pair, processor_options
 from interp.mazes.task.generator import fixed_set, generate, graded
 from interp.mazes.task.maze import Maze, looks_like_mazes, read_mazes
-from interp.mazes.task.pictures import cell_boxes, draw
-from interp.mazes.task.scoring import point_cell, score
+from interp.mazes.task.pictures import cell_boxes, draw, point_cell
+from interp.mazes.task.scoring import score
 
 __all__ = [
     "Maze",

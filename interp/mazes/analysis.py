@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from interp.cache.reading import Cache, Record
 from interp.display import layer_names
@@ -14,7 +15,9 @@ from interp.similarity.curves import similarity_curves
 
 
 def holds_mazes(cache: Cache) -> bool:
-    return all("maze" in r.labels and "on_path" in r.region_labels for r in cache.examples)
+    return all(
+        "maze" in record.labels and "on_path" in record.region_labels for record in cache.examples
+    )
 
 
 def maze_curves(cache: Cache, **options: Any) -> pd.DataFrame:
@@ -23,7 +26,7 @@ def maze_curves(cache: Cache, **options: Any) -> pd.DataFrame:
     return similarity_curves(cache, "type", classes=TYPES, contrasts=contrasts, **options)
 
 
-def corridor_contrast(record: Record) -> np.ndarray:
+def corridor_contrast(record: Record) -> Float[np.ndarray, "cell cell"]:
     """Steps along corridors between floor cells, less the mean for pairs as far apart in a line.
 
     Pairs are compared only with others at the same row and column offsets, so no function of
@@ -32,14 +35,22 @@ def corridor_contrast(record: Record) -> np.ndarray:
     maze = Maze.from_text(record.labels["maze"])
     floor = [cell for cell in maze.distances if maze.type(cell) == "floor"]
     contrast = np.zeros((len(maze.cells), len(maze.cells)), np.float32)
-    if floor:
-        steps = np.array([[*map(maze.distances_from(cell).get, floor)] for cell in floor], float)
-        rows, columns = np.array(floor).T
-        offset = abs(rows[:, None] - rows) * maze.n_columns + abs(columns[:, None] - columns)
-        sums, counts = np.bincount(offset.ravel(), steps.ravel()), np.bincount(offset.ravel())
-        index = rows * maze.n_columns + columns
-        contrast[np.ix_(index, index)] = steps - sums[offset] / counts[offset]
+    if not floor:
+        return contrast
+    steps = np.array([_steps_to(floor, maze, origin) for origin in floor], float)
+    rows, columns = np.array(floor).T
+    # One number for each combination of row offset and column offset.
+    offset = abs(rows[:, None] - rows) * maze.n_columns + abs(columns[:, None] - columns)
+    total_steps = np.bincount(offset.ravel(), weights=steps.ravel())
+    n_pairs = np.bincount(offset.ravel())
+    regions = rows * maze.n_columns + columns
+    contrast[np.ix_(regions, regions)] = steps - total_steps[offset] / n_pairs[offset]
     return contrast
+
+
+def _steps_to(cells: list[Cell], maze: Maze, origin: Cell) -> list[int]:
+    distances = maze.distances_from(origin)
+    return [distances[cell] for cell in cells]
 
 
 def region_of(record: Record, cell: Cell | None) -> int:
@@ -55,7 +66,7 @@ def region_of(record: Record, cell: Cell | None) -> int:
 
 def beside_published(curves: pd.DataFrame) -> pd.DataFrame:
     """Our values and the study's for Qwen3.5-4B. Its state 32 is our "final"."""
-    lines = [
+    rows = [
         {"condition": condition, "measure": measure, "state": state, "published": value}
         for state, published in (("0", PUBLISHED_AT_0), ("final", PUBLISHED))
         for measure, values in published.items()
@@ -63,4 +74,4 @@ def beside_published(curves: pd.DataFrame) -> pd.DataFrame:
     ]
     ours = curves.assign(state=layer_names(curves))
     ours = ours[["condition", "measure", "state", "value", "low", "high"]]
-    return ours.rename(columns={"value": "ours"}).merge(pd.DataFrame(lines))
+    return ours.rename(columns={"value": "ours"}).merge(pd.DataFrame(rows))

@@ -1,20 +1,25 @@
 """Figures of what a policy or a model did in a maze."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from interp.figures.style import COLOURS, panels, styled
 from interp.mazes.actions import Episode
 from interp.mazes.task.maze import Cell, Maze
 
-TRUE, ANSWERED = COLOURS[0], COLOURS[1]
+_BLUE = COLOURS[0]
+_ORANGE = COLOURS[1]
 
 
-def show_maze(axes: Any, maze: Maze, title: str = "") -> None:
+def _show_maze(axes: Axes, maze: Maze, title: str) -> None:
     walls = np.array([cell in maze.walls for cell in maze.cells]).reshape(maze.n_rows, -1)
     axes.imshow(walls, cmap="Greys", vmin=0, vmax=2.5)
     for letter, (row, column) in (("S", maze.start), ("E", maze.goal)):
@@ -26,95 +31,124 @@ def show_maze(axes: Any, maze: Maze, title: str = "") -> None:
     axes.set_title(title, fontsize=8)
 
 
-def show_cells(axes: Any, cells: Sequence[Cell], *, shift: float = 0, **style: Any) -> None:
-    rows, columns = np.array(cells, float).reshape(-1, 2).T + shift
-    axes.plot(columns, rows, **style)
+def _xy(cells: Sequence[Cell], *, shift: float = 0) -> Float[np.ndarray, "xy cell"]:
+    """Where to plot cells. A `shift` down and to the right keeps two lines apart."""
+    rows, columns = np.array(cells, float).reshape(-1, 2).T
+    return np.stack([columns, rows]) + shift
 
 
 @styled
 def draw_episodes(episodes: Mapping[str, Sequence[Episode]]) -> Figure:
     """A row for each policy. A cross marks where it walked into a wall or an edge."""
-    figure, grid = panels(len(episodes), len(next(iter(episodes.values()))), (1.15, 1.45))
-    for row, (name, own) in zip(grid, episodes.items(), strict=True):
-        for axes, episode in zip(row, own, strict=True):
-            ending = f"goal in {len(episode.actions)}" if episode.reached else "no goal"
-            show_maze(axes, episode.maze, ending)
-            show_cells(
-                axes, episode.cells, color=TRUE if episode.reached else ANSWERED, lw=2.5, alpha=0.7
-            )
-            stuck = [a for a, b in zip(episode.cells, episode.cells[1:], strict=False) if a == b]
-            show_cells(axes, stuck, shift=0.25, color=ANSWERED, marker="x", linestyle="")
-        row[0].set_ylabel(name)
+    n_episodes = len(next(iter(episodes.values())))
+    figure, grid = panels(len(episodes), n_episodes, (1.15, 1.45))
+    for row, policy in zip(grid, episodes, strict=True):
+        for axes, episode in zip(row, episodes[policy], strict=True):
+            _show_episode(axes, episode)
+        row[0].set_ylabel(policy)
     figure.suptitle("Episodes from S to E; a cross marks an illegal move")
     return figure
 
 
+def _show_episode(axes: Axes, episode: Episode) -> None:
+    ending = f"goal in {len(episode.actions)}" if episode.reached else "no goal"
+    _show_maze(axes, episode.maze, ending)
+    colour = _BLUE if episode.reached else _ORANGE
+    axes.plot(*_xy(episode.cells), color=colour, linewidth=2.5, alpha=0.7)
+    stuck = [before for before, after in pairwise(episode.cells) if before == after]
+    axes.plot(*_xy(stuck, shift=0.25), color=_ORANGE, marker="x", linestyle="")
+
+
 def draw_marks(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> dict[str, Figure]:
-    """A figure for each set of scored replies that has something to show on a maze."""
-    drawn = {}
-    for name, own in marks.groupby("experiment", sort=False):
-        if name in ("lookup", "pointing"):
-            drawn[name] = _draw_cells(name, own, mazes)
-        elif name != "size":
-            for condition, part in own[own["path"].notna()].groupby("condition"):
-                stem = name if name == "polyline" else f"{name}-{condition.replace(', ', '-')}"
-                drawn[stem] = _draw_paths(stem, part, mazes)
-    return drawn
+    """A figure for each set of scored replies that has something to show on a maze.
+
+    `mazes` holds each question's maze, by its id.
+    """
+    figures = {}
+    for experiment, experiment_marks in marks.groupby("experiment", sort=False):
+        if experiment == "lookup":
+            figures[experiment] = _draw_lookup(experiment_marks, mazes)
+        elif experiment == "pointing":
+            figures[experiment] = _draw_pointing(experiment_marks, mazes)
+        elif experiment == "polyline":
+            with_path = experiment_marks[experiment_marks["path"].notna()]
+            figures[experiment] = _draw_paths(experiment, with_path, mazes, column="points")
+        elif experiment in ("solve", "minimal"):
+            for condition, condition_marks in experiment_marks.groupby("condition"):
+                name = f"{experiment}-{condition.replace(', ', '-')}"
+                figures[name] = _draw_paths(name, condition_marks, mazes, column="path")
+    return figures
 
 
-def _by_maze(
-    marks: pd.DataFrame, mazes: Mapping[str, Maze]
-) -> tuple[Figure, list[tuple[Any, Maze, Any]]]:
-    groups = [own for _, own in marks.groupby("maze", sort=False)]
-    figure, grid = panels(2, -(-len(groups) // 2), (1.6, 1.9))
-    found = [
-        (axes, mazes[own["id"].iloc[0]], own) for axes, own in zip(grid.flat, groups, strict=False)
+class _Panel(NamedTuple):
+    axes: Axes
+    maze: Maze
+    marks: pd.DataFrame
+
+
+def _maze_panels(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> tuple[Figure, list[_Panel]]:
+    """A figure with an empty panel for each maze, in two rows."""
+    groups = [maze_marks for _, maze_marks in marks.groupby("maze", sort=False)]
+    figure, grid = panels(2, math.ceil(len(groups) / 2), (1.6, 1.9))
+    return figure, [
+        _Panel(axes, mazes[maze_marks["id"].iloc[0]], maze_marks)
+        for axes, maze_marks in zip(grid.flat, groups, strict=False)
     ]
-    return figure, found
 
 
 @styled
-def _draw_paths(title: str, marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> Figure:
-    figure, found = _by_maze(marks, mazes)
-    for axes, maze, own in found:
-        mark = own.iloc[0]
-        show_maze(axes, maze, f"{maze.name}: {'solved' if mark['correct'] else mark['cause']}")
-        show_cells(axes, maze.path, shift=-0.12, color=TRUE)
-        answered = mark["points"] if isinstance(mark.get("points"), list) else mark["path"]
-        show_cells(axes, answered, shift=0.12, color=ANSWERED)
+def _draw_paths(
+    title: str, marks: pd.DataFrame, mazes: Mapping[str, Maze], *, column: str
+) -> Figure:
+    """`column` holds the cells of each answer."""
+    figure, maze_panels = _maze_panels(marks, mazes)
+    for axes, maze, maze_marks in maze_panels:
+        mark = maze_marks.iloc[0]
+        verdict = "solved" if mark["correct"] else mark["cause"]
+        _show_maze(axes, maze, f"{maze.name}: {verdict}")
+        axes.plot(*_xy(maze.path, shift=-0.12), color=_BLUE)
+        axes.plot(*_xy(mark[column], shift=0.12), color=_ORANGE)
     figure.suptitle(f"{title}: the true path in blue, the answer in orange")
     return figure
 
 
 @styled
-def _draw_cells(name: str, marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> Figure:
-    figure, found = _by_maze(marks, mazes)
-    for axes, maze, own in found:
-        show_maze(axes, maze, f"{maze.name}: {own['correct'].sum()}/{len(own)}")
-        for mark in own.itertuples():
-            if name == "lookup":
-                sign, colour = ("o", TRUE) if mark.correct else ("x", ANSWERED)
-                show_cells(
-                    axes, [mark.asked], marker=sign, color=colour, markersize=9, mfc="none", mew=1.5
-                )
-                continue
-            show_cells(
-                axes, [mark.asked], marker="s", color=TRUE, markersize=9, mfc="none", mew=1.5
-            )
-            if isinstance(mark.said, tuple):
-                show_cells(
-                    axes,
-                    [mark.asked, mark.said],
-                    marker="o",
-                    markevery=[1],
-                    color=ANSWERED,
-                    lw=0.7,
-                    markersize=4,
-                )
-    legend = (
-        "circles are hits, crosses misses"
-        if name == "lookup"
-        else "squares were asked for, dots pointed at"
-    )
-    figure.suptitle(f"{name}: {legend}")
+def _draw_lookup(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> Figure:
+    figure, maze_panels = _maze_panels(marks, mazes)
+    for panel in maze_panels:
+        _show_counted_maze(panel)
+        for mark in panel.marks.itertuples():
+            if mark.correct:
+                _outline_cell(panel.axes, mark.asked, marker="o", colour=_BLUE)
+            else:
+                _outline_cell(panel.axes, mark.asked, marker="x", colour=_ORANGE)
+    figure.suptitle("lookup: circles are hits, crosses misses")
     return figure
+
+
+@styled
+def _draw_pointing(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> Figure:
+    figure, maze_panels = _maze_panels(marks, mazes)
+    for panel in maze_panels:
+        _show_counted_maze(panel)
+        for mark in panel.marks.itertuples():
+            _outline_cell(panel.axes, mark.asked, marker="s", colour=_BLUE)
+            if isinstance(mark.said, tuple):
+                x, y = _xy([mark.asked, mark.said])
+                panel.axes.plot(
+                    x, y, marker="o", markevery=[1], color=_ORANGE, linewidth=0.7, markersize=4
+                )
+    figure.suptitle("pointing: squares were asked for, dots pointed at")
+    return figure
+
+
+def _show_counted_maze(panel: _Panel) -> None:
+    n_correct = panel.marks["correct"].sum()
+    _show_maze(panel.axes, panel.maze, f"{panel.maze.name}: {n_correct}/{len(panel.marks)}")
+
+
+def _outline_cell(axes: Axes, cell: Cell, *, marker: str, colour: str) -> None:
+    x, y = _xy([cell])
+    axes.plot(
+        x, y, marker=marker, color=colour, markersize=9, markerfacecolor="none", markeredgewidth=1.5
+    )

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from interp.cache.reading import Cache
@@ -14,27 +15,44 @@ from interp.capturing.run import capture
 from interp.errors import InputError
 from interp.layers import Layer
 from interp.mazes import actions, evaluation
-from interp.mazes.actions import ACTIONS, Layout
+from interp.mazes.actions import CLASSES, Layout
+from interp.mazes.trials import Task, try_gates, try_policy
 from interp.models.hardware import dtype_name
 from interp.models.model import Model
 from interp.probing import targets
 from interp.probing.fitting import fit_probes
 from interp.probing.gating import EarlyExit, exit_heads, readouts
+from interp.text import Json
 from probes import Gate, Readouts, binomial_upper_bound
 from probes.gate import candidate_gates
 
-TUNING = {"accuracy_lost": 0.02, "wrong_among_early": 0.10, "illegal_early": 0, "coverage": 0.10}
+
+@dataclass(frozen=True)
+class TuningLimits:
+    """What a gate must meet on the tuning states to become the candidate."""
+
+    accuracy_lost: float
+    """At most this share of states, net, against full depth."""
+    wrong_among_early: float
+    """At most this share of the early exits."""
+    illegal_early: int
+    """At most this many early exits."""
+    coverage: float
+    """At least this share of states exit early."""
+
+
+TUNING = TuningLimits(accuracy_lost=0.02, wrong_among_early=0.10, illegal_early=0, coverage=0.10)
 GUARD = {"wrong among early exits": 0.10, "new errors": 0.05, "illegal among early exits": 0.05}
+"""The most that each rate's upper bound may be on the calibration states."""
+_CAVEAT = "The guard counts states of one layout as independent, so it is not a guarantee."
 
 
 def head_layers(model: Model, shares: Sequence[float]) -> list[Layer]:
     """These shares of the depth, and the normed state."""
-    layers = sorted(
-        {max(1, int(model.n_layers * share + 0.5)) for share in shares} - {model.n_layers}
-    )
     if dtype_name(model.dtype) != "float32":
         raise InputError("Both protocols run in float32. Load the model with dtype='float32'.")
-    return [*layers, "final"]
+    layers = {max(1, int(model.n_layers * share + 0.5)) for share in shares}
+    return [*sorted(layers - {model.n_layers}), "final"]
 
 
 def split_of(cache: Cache, name: str) -> Cache:
@@ -49,95 +67,143 @@ def run_study(
     overwrite: bool = False,
 ) -> evaluation.Outcome:
     """The policy "early" is the candidate gate, reported whether or not the guard accepts it."""
-    layouts, out = layouts or actions.study_layouts(), Path(out)
-    layers = head_layers(model, (0.25, 0.5, 0.75))
-    about = {"protocol": "study", "model": model.name, "layers": layers}
-    every = [
-        {"split": own.split, "states": [*map(evaluation.describe_maze, own.states)]}
-        for own in layouts
-    ]
-    limits = {"tuning": TUNING, "guard": GUARD, "max_actions": actions.MAX_ACTIONS}
-    protocol = about | limits | {"instructions": actions.INSTRUCTIONS, "layouts": every}
-    evaluation.begin(out, protocol, overwrite=overwrite)
+    layouts = layouts or actions.study_layouts()
+    out = Path(out)
+    setup = evaluation.Setup("study", model.name, head_layers(model, (0.25, 0.5, 0.75)))
+    evaluation.begin(out, setup, _protocol(layouts), overwrite=overwrite)
 
     examples = actions.action_examples(layouts)
-    cache = capture(model, examples, layers=layers, out=out / "cache", overwrite=overwrite)
+    cache = capture(model, examples, layers=setup.layers, out=out / "cache", overwrite=overwrite)
     heads = exit_heads(fit_probes(cache, "move", baselines=False).heads.values())
-    if len(heads[0].classes or ()) < len(ACTIONS):
+    if len(heads[0].classes or ()) < len(CLASSES):
         raise InputError("Some move is never optimal in the training layouts. Add layouts.")
-    tune, calibration = (
-        (readouts(heads, part), _legal(part))
-        for part in (split_of(cache, "tune"), split_of(cache, "calibration"))
-    )
-    candidate = EarlyExit(heads, choose_gate(*tune))
-    checks = guard(*calibration, candidate.gate)
+
+    tune = split_of(cache, "tune")
+    calibration = split_of(cache, "calibration")
+    candidate = choose_gate(readouts(heads, tune), _legal_actions(tune))
+    checks = guard(readouts(heads, calibration), _legal_actions(calibration), candidate)
     accepted = bool(checks["passed"].all())
-    EarlyExit(heads, candidate.gate if accepted else Gate()).save(out / "gate")
+    EarlyExit(heads, candidate if accepted else Gate()).save(out / "gate")
 
-    states, mazes = (actions.states_of(layouts, split) for split in ("test", "episodes"))
-    test = split_of(cache, "test")
-    trials, found = evaluation.try_gates(
-        model, candidate, actions.state_example, test, states, mazes, batch=1
+    task = Task(
+        states=actions.states_of(layouts, "test"),
+        episodes=actions.states_of(layouts, "episodes"),
+        batch_size=1,
     )
-    trials["bfs"] = evaluation.try_policy(actions.bfs_policy, states, mazes, batch=1)
-    found |= about | {
-        "guard": checks.to_dict("records"),
-        "deployed": "early" if accepted else "full",
-    }
-    verdict = "accepted it" if accepted else "rejected it, so the saved gate runs at full depth"
-    note = f"The candidate is {found['gate']}. The guard {verdict}."
-    if candidate.gate.threshold is None:
+    trials, report = try_gates(
+        model, EarlyExit(heads, candidate), actions.state_example, split_of(cache, "test"), task
+    )
+    trials["bfs"] = try_policy(actions.bfs_policy, task)
+
+    if candidate.threshold is None:
         note = "No gate met the limits on tuning states, so early runs at full depth."
-    caveat = "The guard counts states of one layout as independent, so it is not a guarantee."
-    return evaluation.finish(out, trials, found, [note, caveat], {"guard": checks})
-
-
-def _legal(cache: Cache) -> Tensor:
-    return targets.encode([r.labels["legal"] for r in cache.examples], sorted(ACTIONS.values())) > 0
-
-
-def _counts(rows: Readouts, legal: Tensor, gate: Gate) -> dict[str, int]:
-    early, right, full = (
-        rows.exits(gate) < len(rows.depths) - 1,
-        rows.right(gate),
-        rows.right(Gate()),
+    else:
+        verdict = "accepted it" if accepted else "rejected it, so the saved gate runs at full depth"
+        note = f"The candidate is {report.gate}. The guard {verdict}."
+    return evaluation.finish(
+        out,
+        setup,
+        trials,
+        report,
+        findings={"guard": checks.to_dict("records"), "deployed": "early" if accepted else "full"},
+        notes=[note, _CAVEAT],
+        tables={"guard": checks},
     )
-    allowed = legal[torch.arange(len(legal)), rows.answers(gate)]
-    found = {
-        "early": early,
-        "wrong": early & ~right,
-        "illegal": early & ~allowed,
-        "new": full & ~right,
-    }
-    return {name: int(own.sum()) for name, own in found.items()} | {
-        "lost": int(full.sum() - right.sum())
+
+
+def _protocol(layouts: Sequence[Layout]) -> dict[str, Json]:
+    return {
+        "tuning": asdict(TUNING),
+        "guard": GUARD,
+        "max_actions": actions.MAX_ACTIONS,
+        "instructions": actions.INSTRUCTIONS,
+        "layouts": [_describe_layout(layout) for layout in layouts],
     }
 
 
-def choose_gate(rows: Readouts, legal: Tensor) -> Gate:
+def _describe_layout(layout: Layout) -> dict[str, Json]:
+    states = [evaluation.describe_maze(state) for state in layout.states]
+    return {"split": layout.split, "states": states}
+
+
+def _legal_actions(cache: Cache) -> Bool[Tensor, "state action"]:
+    return targets.encode([record.labels["legal"] for record in cache.examples], CLASSES) > 0
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """What a gate does on some states."""
+
+    n_states: int
+    n_early: int
+    n_wrong_early: int
+    n_illegal_early: int
+    n_new_errors: int
+    """Wrong with the gate, and right at full depth."""
+    n_lost: int
+    """The new errors, less those that the gate corrects."""
+
+
+def _tally(rows: Readouts, legal: Bool[Tensor, "state action"], gate: Gate) -> _Tally:
+    is_early = rows.exits(gate) < len(rows.depths) - 1
+    is_right = rows.right(gate)
+    is_right_at_full_depth = rows.right(Gate())
+    is_legal = legal[torch.arange(len(legal)), rows.answers(gate)]
+    return _Tally(
+        n_states=len(legal),
+        n_early=int(is_early.sum()),
+        n_wrong_early=int((is_early & ~is_right).sum()),
+        n_illegal_early=int((is_early & ~is_legal).sum()),
+        n_new_errors=int((is_right_at_full_depth & ~is_right).sum()),
+        n_lost=int(is_right_at_full_depth.sum() - is_right.sum()),
+    )
+
+
+def choose_gate(rows: Readouts, legal: Bool[Tensor, "state action"]) -> Gate:
     """The lowest mean depth within the TUNING limits, or full depth if no gate is."""
 
-    def allowed(gate: Gate) -> bool:
-        n = _counts(rows, legal, gate)
+    def is_within_limits(gate: Gate) -> bool:
+        tally = _tally(rows, legal, gate)
         return (
-            n["lost"] <= TUNING["accuracy_lost"] * len(legal)
-            and n["wrong"] <= TUNING["wrong_among_early"] * n["early"]
-            and n["illegal"] <= TUNING["illegal_early"]
-            and n["early"] >= TUNING["coverage"] * len(legal)
+            tally.n_lost <= TUNING.accuracy_lost * tally.n_states
+            and tally.n_wrong_early <= TUNING.wrong_among_early * tally.n_early
+            and tally.n_illegal_early <= TUNING.illegal_early
+            and tally.n_early >= TUNING.coverage * tally.n_states
         )
 
     gates = [gate for family in candidate_gates(len(rows.depths)) for gate in family]
-    return min(filter(allowed, gates), key=rows.mean_depth, default=Gate())
+    return min(filter(is_within_limits, gates), key=rows.mean_depth, default=Gate())
 
 
-def guard(rows: Readouts, legal: Tensor, gate: Gate) -> pd.DataFrame:
+@dataclass(frozen=True)
+class _Check:
+    """A row of the guard's table."""
+
+    check: str
+    count: int
+    of: int
+    bound: float
+    limit: float
+    passed: bool
+
+
+def guard(rows: Readouts, legal: Bool[Tensor, "state action"], gate: Gate) -> pd.DataFrame:
     """Exact 95% upper bounds against the GUARD limits, and coverage against its floor."""
-    n, lines = _counts(rows, legal, gate), []
-    tallies = (n["wrong"], n["early"]), (n["new"], len(legal)), (n["illegal"], n["early"])
-    for (name, limit), (count, total) in zip(GUARD.items(), tallies, strict=True):
-        bound = binomial_upper_bound(count, total)
-        lines.append((name, count, total, bound, limit, bound <= limit))
-    coverage, floor = n["early"] / len(legal), TUNING["coverage"]
-    lines.append(("coverage", n["early"], len(legal), coverage, floor, coverage >= floor))
-    columns: list[Any] = ["check", "count", "of", "bound", "limit", "passed"]
-    return pd.DataFrame(lines, columns=columns)
+    tally = _tally(rows, legal, gate)
+    checks = [
+        _check_rate("wrong among early exits", tally.n_wrong_early, of=tally.n_early),
+        _check_rate("new errors", tally.n_new_errors, of=tally.n_states),
+        _check_rate("illegal among early exits", tally.n_illegal_early, of=tally.n_early),
+        _check_coverage(tally.n_early, of=tally.n_states),
+    ]
+    return pd.DataFrame(checks)
+
+
+def _check_rate(name: str, count: int, *, of: int) -> _Check:
+    bound = binomial_upper_bound(count, of)
+    return _Check(name, count, of, bound, GUARD[name], passed=bound <= GUARD[name])
+
+
+def _check_coverage(count: int, *, of: int) -> _Check:
+    share = count / of
+    return _Check("coverage", count, of, share, TUNING.coverage, passed=share >= TUNING.coverage)

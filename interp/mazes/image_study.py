@@ -5,7 +5,6 @@ The study is peeache/maze-solving-qwen35. Its mazes and prompts are not ours.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from interp.errors import InputError
 from interp.examples import Example
@@ -13,6 +12,7 @@ from interp.mazes.prompts import PROMPTS
 from interp.mazes.task.generator import fixed_set
 from interp.mazes.task.maze import Cell, Maze
 from interp.mazes.task.pictures import cell_boxes, draw
+from interp.text import Label
 
 CONDITIONS = ("axes", "no-axes")
 PUBLISHED = {
@@ -39,31 +39,33 @@ def examples(
     conditions = list(conditions)
     for maze in fixed_set() if mazes is None else mazes:
         for condition in conditions:
+            axes = condition == "axes"
             yield Example(
                 f"{maze.name}-{condition}",
                 PROMPTS["solve-image-moves"],
                 system=PROMPTS["system-image"],
-                image=draw(maze, axes=condition == "axes"),
-                regions=cell_boxes(maze, axes=condition == "axes"),
+                image=draw(maze, axes=axes),
+                regions=cell_boxes(maze, axes=axes),
                 region_labels=cell_labels(maze),
                 labels={"condition": condition, "level": maze.level, "maze": maze.to_text()},
                 group=maze.name,
             )
 
 
-def cell_labels(maze: Maze) -> dict[str, list[Any]]:
+def cell_labels(maze: Maze) -> dict[str, list[Label | None]]:
     """The built-in probe targets. Walls have neither `on_path` nor `distance`."""
     path = set(maze.path)
+    distances = {cell: float(n_moves) for cell, n_moves in maze.distances.items()}
     return {
         "type": [maze.type(cell) for cell in maze.cells],
         "row": [row for row, _ in maze.cells],
         "column": [column for _, column in maze.cells],
         "on_path": [cell in path if maze.is_open(cell) else None for cell in maze.cells],
-        "distance": [float(maze.distances[c]) if c in maze.distances else None for c in maze.cells],
+        "distance": [distances.get(cell) for cell in maze.cells],
     }
 
 
-def processor_options(model_type: str) -> dict[str, Any]:
+def processor_options(model_type: str) -> dict[str, dict[str, int]]:
     """SmolVLM would upscale a maze to 32x32 tokens; this gives 16x16, as Qwen3.5 has."""
     return {"size": {"longest_edge": 1024}} if model_type == "idefics3" else {}
 
@@ -73,15 +75,14 @@ def pair(maze: Maze, cell: Cell | None = None) -> tuple[Example, Example, tuple[
     cell = cell or maze.path[len(maze.path) // 2]
     if not maze.contains(cell) or cell in (maze.start, maze.goal):
         raise InputError(f"Choose a wall or floor cell of the maze, not {cell}.")
-    versions = {"wall": maze.walls | {cell}, "floor": maze.walls - {cell}}
-    question = f"What is at row {cell[0]}, column {cell[1]} of this maze? Answer Wall or Floor."
-    wall, floor = (
-        Example(
-            f"{maze.name}-{name}",
-            question,
-            image=draw(replace(maze, walls=walls), axes=True),
-            regions=cell_boxes(maze, axes=True),
-        )
-        for name, walls in versions.items()
-    )
+    row, column = cell
+    question = f"What is at row {row}, column {column} of this maze? Answer Wall or Floor."
+
+    def version(name: str, walls: frozenset[Cell]) -> Example:
+        image = draw(replace(maze, walls=walls), axes=True)
+        regions = cell_boxes(maze, axes=True)
+        return Example(f"{maze.name}-{name}", question, image=image, regions=regions)
+
+    wall = version("wall", maze.walls | {cell})
+    floor = version("floor", maze.walls - {cell})
     return wall, floor, ("Wall", "Floor")

@@ -2,10 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 
 from interp.errors import InputError, about
@@ -16,15 +15,21 @@ Cell = tuple[int, int]
 MOVES = {"U": (-1, 0), "R": (0, 1), "D": (1, 0), "L": (0, -1)}
 TYPES = ("wall", "floor", "start", "goal")
 MAX_SIZE = 101
+_SIGNS = "#.SE"
+"""In the order of TYPES."""
 _MAZE_LINE = re.compile(r"[#.SEse\s]+")
 
 
 def moved(cell: Cell, move: str) -> Cell:
-    return cell[0] + MOVES[move][0], cell[1] + MOVES[move][1]
+    row, column = cell
+    down, right = MOVES[move]
+    return row + down, column + right
 
 
 @dataclass(frozen=True)
 class Maze:
+    """A grid of walls and floor, with a start and a goal."""
+
     n_rows: int
     n_columns: int
     walls: frozenset[Cell] = field(repr=False)
@@ -43,24 +48,24 @@ class Maze:
     def from_text(cls, text: str, *, name: str = "maze") -> "Maze":
         """Rows of # . S E, with or without spaces."""
         rows = ["".join(line.split()).upper() for line in text.splitlines() if line.strip()]
-        for number, row in enumerate(rows, 1):
-            if odd := set(row) - set("#.SE"):
-                raise InputError(f"Maze row {number} has {odd.pop()!r}. Use only # . S and E.")
-            if len(row) != len(rows[0]):
-                raise InputError(
-                    f"Maze row {number} has {len(row)} cells and row 1 has {len(rows[0])}. "
-                    "Make them equal, with . for open floor."
-                )
-        cells = [((r, c), sign) for r, row in enumerate(rows) for c, sign in enumerate(row)]
-        walls, starts, goals = ([cell for cell, sign in cells if sign == own] for own in "#SE")
+        _check_rows(rows)
+        cells: dict[str, list[Cell]] = {sign: [] for sign in _SIGNS}
+        for row, signs in enumerate(rows):
+            for column, sign in enumerate(signs):
+                cells[sign].append((row, column))
+        starts = cells["S"]
+        goals = cells["E"]
         if len(starts) != 1 or len(goals) != 1:
             raise InputError(f"A maze has one S and one E, not {len(starts)} and {len(goals)}.")
-        return cls(len(rows), len(rows[0]), frozenset(walls), starts[0], goals[0], name)
+        return cls(len(rows), len(rows[0]), frozenset(cells["#"]), starts[0], goals[0], name)
 
-    def to_text(self, signs: str = "#.SE") -> str:
+    def to_text(self, signs: str = _SIGNS) -> str:
         """`signs` are those of wall, floor, start and goal."""
-        rows = [[self.type((r, c)) for c in range(self.n_columns)] for r in range(self.n_rows)]
-        return "\n".join(" ".join(signs[TYPES.index(kind)] for kind in row) for row in rows)
+        rows = []
+        for row in range(self.n_rows):
+            types = [self.type((row, column)) for column in range(self.n_columns)]
+            rows.append(" ".join(signs[TYPES.index(kind)] for kind in types))
+        return "\n".join(rows)
 
     def __str__(self) -> str:
         return self.to_text()
@@ -71,29 +76,38 @@ class Maze:
         return list(product(range(self.n_rows), range(self.n_columns)))
 
     def type(self, cell: Cell) -> str:
-        if cell in (self.start, self.goal):
-            return "start" if cell == self.start else "goal"
+        if cell == self.start:
+            return "start"
+        if cell == self.goal:
+            return "goal"
         return "wall" if cell in self.walls else "floor"
 
     def contains(self, cell: Cell) -> bool:
-        return 0 <= cell[0] < self.n_rows and 0 <= cell[1] < self.n_columns
+        row, column = cell
+        return 0 <= row < self.n_rows and 0 <= column < self.n_columns
 
     def is_open(self, cell: Cell) -> bool:
         return self.contains(cell) and cell not in self.walls
 
-    def exits(self, cell: Cell) -> Iterator[tuple[str, Cell]]:
+    def exits(self, cell: Cell) -> dict[str, Cell]:
         """The legal moves from a cell, and where each leads."""
-        return ((move, to) for move in MOVES if self.is_open(to := moved(cell, move)))
+        exits = {}
+        for move in MOVES:
+            neighbour = moved(cell, move)
+            if self.is_open(neighbour):
+                exits[move] = neighbour
+        return exits
 
     def distances_from(self, origin: Cell) -> dict[Cell, int]:
         """Moves to every cell that can be reached, by breadth-first search."""
-        found, queue = {origin: 0}, [origin]
+        distances = {origin: 0}
+        queue = [origin]
         for cell in queue:
-            for _, to in self.exits(cell):
-                if to not in found:
-                    found[to] = found[cell] + 1
-                    queue.append(to)
-        return found
+            for neighbour in self.exits(cell).values():
+                if neighbour not in distances:
+                    distances[neighbour] = distances[cell] + 1
+                    queue.append(neighbour)
+        return distances
 
     @cached_property
     def distances(self) -> dict[Cell, int]:
@@ -104,7 +118,11 @@ class Maze:
         """Every move that begins a shortest path to the goal."""
         if cell not in self.distances:
             raise InputError(f"In {self.name} the goal cannot be reached from {cell}.")
-        return [move for move, to in self.exits(cell) if self.distances[to] < self.distances[cell]]
+        return [
+            move
+            for move, neighbour in self.exits(cell).items()
+            if self.distances[neighbour] < self.distances[cell]
+        ]
 
     @cached_property
     def path(self) -> list[Cell]:
@@ -115,7 +133,15 @@ class Maze:
         return cells
 
     @property
+    def corners(self) -> list[Cell]:
+        """The ends of `path`, and the cells where it turns."""
+        steps = zip(self.path[1:-1], pairwise(self.solution), strict=True)
+        turns = [cell for cell, (move_in, move_out) in steps if move_in != move_out]
+        return [self.start, *turns, self.goal]
+
+    @property
     def solution(self) -> str:
+        """The moves along `path`, a letter for each."""
         return "".join(self.optimal_moves(cell)[0] for cell in self.path[:-1])
 
     @property
@@ -126,18 +152,35 @@ class Maze:
     @property
     def n_decisions(self) -> int:
         """Cells on the solution with more than one way onward."""
-        return sum(len([*self.exits(cell)]) > 1 + (cell != self.start) for cell in self.path[:-1])
+        n_decisions = 0
+        for cell in self.path[:-1]:
+            n_ways_back = 0 if cell == self.start else 1
+            if len(self.exits(cell)) - n_ways_back > 1:
+                n_decisions += 1
+        return n_decisions
 
     @property
     def n_dead_ends(self) -> int:
         floor = (cell for cell in self.cells if self.type(cell) == "floor")
-        return sum(len([*self.exits(cell)]) == 1 for cell in floor)
+        return sum(len(self.exits(cell)) == 1 for cell in floor)
 
     def starting_at(self, cell: Cell) -> "Maze":
         return replace(self, start=cell)
 
 
+def _check_rows(rows: list[str]) -> None:
+    for number, row in enumerate(rows, 1):
+        if unknown := set(row) - set(_SIGNS):
+            raise InputError(f"Maze row {number} has {unknown.pop()!r}. Use only # . S and E.")
+        if len(row) != len(rows[0]):
+            raise InputError(
+                f"Maze row {number} has {len(row)} cells and row 1 has {len(rows[0])}. "
+                "Make them equal, with . for open floor."
+            )
+
+
 def looks_like_mazes(text: str) -> bool:
+    """Whether two or more lines, and at least half of all, are rows of a maze."""
     lines = [line for line in text.splitlines() if line.strip()]
     rows = [line for line in lines if "#" in line and _MAZE_LINE.fullmatch(line)]
     return len(rows) >= max(2, len(lines) / 2)
@@ -149,13 +192,14 @@ def read_mazes(path: str | os.PathLike[str]) -> list[Maze]:
     lines = ["" if _is_title(line) else line for line in read_text(path).split("\n")]
     blocks = re.split(r"\n\s*\n", "\n".join(lines).strip())
     if sum(block.upper().count("S") for block in blocks) == 1:
+        # With a single start, the blank lines lie inside one maze.
         blocks = ["\n".join(blocks)]
-    found = []
+    mazes = []
     for number, block in enumerate(blocks, 1):
         with about(f"{path.name}, maze {number}"):
             name = f"{path.stem}-{number}" if len(blocks) > 1 else path.stem
-            found.append(Maze.from_text(block, name=name))
-    return found
+            mazes.append(Maze.from_text(block, name=name))
+    return mazes
 
 
 def _is_title(line: str) -> bool:

@@ -5,12 +5,31 @@ Each reader settles on one reading from the text alone. None tries several to fi
 
 import re
 from itertools import groupby
+from typing import NamedTuple
 
 from interp.mazes.task.maze import Cell
 
 MAX_MOVES = 20_000
-Run = tuple[str | None, list[Cell]]
-"""A direction, if one was written, and the cells that were listed with it."""
+_MAX_REPEATS = 200
+"""The most moves that one phrase such as "right 4 steps" gives."""
+
+
+class Run(NamedTuple):
+    """A stretch of a route, as the cells that were listed for it."""
+
+    direction: str | None
+    """U, D, L or R, if one was written."""
+    cells: list[Cell]
+
+
+Route = str | list[Run]
+"""A letter for each move, or runs. It is empty if the text gives none."""
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+
 
 _FINAL = re.compile(
     r"final[ _*-]{0,4}answer[ \t*_`]{0,8}"
@@ -19,11 +38,23 @@ _FINAL = re.compile(
     re.I,
 )
 _CELL = re.compile(
-    r"[(\[] ?(?:r(?:ow)? ?)?(-?\d{1,6}) ?, {0,3}(?:c(?:ol(?:umn)?)? ?)?(-?\d{1,6}) ?[)\]]", re.I
+    r"[(\[] ?(?:r(?:ow)? ?)?(?P<row>-?\d{1,6}) ?, {0,3}"
+    r"(?:c(?:ol(?:umn)?)? ?)?(?P<column>-?\d{1,6}) ?[)\]]",
+    re.I,
 )
+"""As in (3, 5), [r3, c5] or (row 3, column 5)."""
+
 _ARROWS = {"↑": "U", "⬆": "U", "→": "R", "➡": "R", "↓": "D", "⬇": "D", "←": "L", "⬅": "L"}
-_WORDS = {"up": "U", "north": "U", "right": "R", "east": "R"}
-_WORDS |= {"down": "D", "south": "D", "left": "L", "west": "L"}
+_WORDS = {
+    "up": "U",
+    "north": "U",
+    "right": "R",
+    "east": "R",
+    "down": "D",
+    "south": "D",
+    "left": "L",
+    "west": "L",
+}
 _NUMBERS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 _COUNTS = {word: n for n, word in enumerate(_NUMBERS, 1)} | {"once": 1, "twice": 2}
 _COUNT = rf"\d{{1,4}}|{'|'.join(_COUNTS)}"
@@ -34,6 +65,22 @@ _SPOKEN = re.compile(
     rf"{_DIRECTION}\b(?(before)|(?: ?(?:by |for |[(:x\xd7] ?){{0,2}}(?P<after>{_COUNT})\b)?)",
     re.I,
 )
+"""As in "right", "two cells down" or "left by 4", but not the "left" of "top left"."""
+_COUNT_THEN_LETTER = re.compile(r"(\d) ?[x\xd7]? ?([udlr])\b", re.I)
+_LETTER_THEN_COUNT = re.compile(r"\b([udlr]) ?[x\xd7(]? ?(\d+\b)(?! ?(?:moves|steps))", re.I)
+_WORD = re.compile(r"(?<!['\u2019])\b[^\W_]+")
+"""Not what follows an apostrophe, such as the d of I'd."""
+_BETWEEN_MOVES = ("AND", "THEN", "MOVE", "GO")
+_MOVE_STRING = re.compile(r"\b[UDLR](?:[ ,>→-]{0,4}[UDLR]){3,}\b(?! ?\()")
+"""Four or more capitals, as in RRDD or R, R, D, D."""
+
+_RUN_PART = re.compile(
+    rf"{_CELL.pattern}|\b(?P<direction>[udlr]|{'|'.join(_WORDS)})\b"
+    r"|(?P<end>[;\n])|(?P<word>[a-z]{3,})",
+    re.I | re.A,
+)
+_BETWEEN_RUNS = ("from", "then", "and", "run", "move")
+
 _NUMBER = r"(-?\d{1,9}(?:\.\d{1,20})?)"
 _PAIR = rf"\s{{0,40}}{_NUMBER}\s{{0,40}},\s{{0,40}}{_NUMBER}\s{{0,40}}"
 _POINTS = (
@@ -41,8 +88,22 @@ _POINTS = (
     re.compile(rf"\bx\W{{1,4}}{_NUMBER}\W{{1,20}}y\W{{1,4}}{_NUMBER}", re.I),
     re.compile(rf"\[{_PAIR}\]"),
 )
-_TYPES = {"wall": "wall", "floor": "floor", "open": "floor", "corridor": "floor", "path": "floor"}
-_TYPES |= {
+"""From the most explicit to the least: "point_2d": [1, 2], then x: 1, y: 2, then a bare [1, 2]."""
+
+_SIDE = r"(?<!\d)(\d{1,4})(?!\d)"
+_SIZES = (
+    re.compile(rf"{_SIDE}(?: rows?| cells?)? ?(?:x|\xd7|by|\\times) ?{_SIDE}", re.I),
+    re.compile(rf"{_SIDE} rows?\D{{1,30}}{_SIDE} col", re.I),
+    re.compile(rf"rows?\W{{1,4}}{_SIDE}\W{{1,10}}col\w{{0,5}}\W{{1,4}}{_SIDE}", re.I),
+)
+"""As in 13x11, in "13 rows and 11 columns", and in "rows: 13, columns: 11"."""
+
+_TYPES = {
+    "wall": "wall",
+    "floor": "floor",
+    "open": "floor",
+    "corridor": "floor",
+    "path": "floor",
     "start": "start",
     "s": "start",
     "goal": "goal",
@@ -65,106 +126,142 @@ def _plain(text: str) -> str:
 
 def final_answer(text: str) -> str | None:
     """The paragraph after the last FINAL ANSWER."""
-    ends = [found.end() for found in _FINAL.finditer(text)]
-    if not ends:
+    markers = list(_FINAL.finditer(text))
+    if not markers:
         return None
-    rest = re.sub(r":\s+", ": ", _plain(text[ends[-1] :])).strip()
+    rest = _plain(text[markers[-1].end() :])
+    # A blank line after a colon does not end the paragraph.
+    rest = re.sub(r":\s+", ": ", rest).strip()
     return re.split(r"\n[ \t\r]*\n", rest, maxsplit=1)[0]
+
+
+def _final_or_whole(text: str) -> str:
+    return final_answer(text) or _plain(text)
 
 
 def listed_moves(text: str) -> str:
     """Letters, words or arrows: from the first move up to the next word that is none."""
-    text, moves = _SPOKEN.sub(lambda found: f" {_spoken(found)} ", text), ""
+    text = _SPOKEN.sub(lambda phrase: f" {_spoken_moves(phrase)} ", text)
     # A count beside a lone letter belongs to it, on the side where the answer puts its first.
-    counted_first = re.match(r"\W*\d", text)
-    before, after = (
-        r"(\d) ?[x\xd7]? ?([udlr])\b",
-        r"\b([udlr]) ?[x\xd7(]? ?(\d+\b)(?! ?(?:moves|steps))",
-    )
-    text = re.sub(before if counted_first else after, r"\1\2", text, flags=re.I)
-    for token in re.finditer(r"(?<!['\u2019])\b[^\W_]+", text):
-        word = token[0].upper()
+    counted = _COUNT_THEN_LETTER if re.match(r"\W*\d", text) else _LETTER_THEN_COUNT
+    text = counted.sub(r"\1\2", text)
+    moves = ""
+    for match in _WORD.finditer(text):
         if len(moves) == MAX_MOVES:
             break
-        if re.fullmatch(r"[0-9]*[UDLR][0-9UDLR]*", word) and not re.search(r"\d{5}", word):
-            for pair in re.findall(r"(\d*)(\D)" if word[0].isdecimal() else r"(\D)(\d*)", word):
-                count, letter = pair if word[0].isdecimal() else pair[::-1]
-                moves += (letter * int(count or 1))[: MAX_MOVES - len(moves)]
-        elif moves and word not in ("AND", "THEN", "MOVE", "GO"):
+        word = match[0].upper()
+        if _spells_moves(word):
+            moves += _expand_counts(word, limit=MAX_MOVES - len(moves))
+        elif moves and word not in _BETWEEN_MOVES:
             break
     # Between letters an arrow is a separator. Alone, arrows are the moves.
     return moves or "".join(_ARROWS.get(sign, "") for sign in text[:MAX_MOVES])
 
 
-def _spoken(found: re.Match[str]) -> str:
-    count = (found["before"] or found["after"] or "1").lower()
+def _spells_moves(word: str) -> bool:
+    """As in RRD, R4D2 or 4R2D, with counts of up to four digits."""
+    return bool(re.fullmatch(r"[0-9]*[UDLR][0-9UDLR]*", word)) and not re.search(r"\d{5}", word)
+
+
+def _expand_counts(word: str, *, limit: int) -> str:
+    """R2D and 2RD both give RRD, cut to `limit` moves."""
+    if word[0].isdecimal():
+        pattern = r"(?P<count>\d*)(?P<letter>\D)"
+    else:
+        pattern = r"(?P<letter>\D)(?P<count>\d*)"
+    moves = ""
+    for match in re.finditer(pattern, word):
+        moves += match["letter"] * int(match["count"] or 1)
+        if len(moves) >= limit:
+            break
+    return moves[:limit]
+
+
+def _spoken_moves(phrase: re.Match[str]) -> str:
+    count = (phrase["before"] or phrase["after"] or "1").lower()
     n_moves = int(count) if count.isdecimal() else _COUNTS.get(count, 1)
-    return _WORDS.get(found["word"].lower(), "") * min(n_moves, 200)
+    return _WORDS.get(phrase["word"].lower(), "") * min(n_moves, _MAX_REPEATS)
 
 
-def cells(text: str) -> list[Cell]:
-    return [(int(row), int(column)) for row, column in _CELL.findall(text)]
+def _cell(match: re.Match[str]) -> Cell:
+    return int(match["row"]), int(match["column"])
 
 
 def listed_runs(text: str) -> list[Run]:
     """Stretches such as `R (1,1) -> (1,5)`, with any arrow or none, up to any prose after them."""
-    runs: list[Run] = [(None, [])]
-    way = rf"\b(?P<way>[udlr]|{'|'.join(_WORDS)})\b"
-    pattern = rf"{_CELL.pattern}|{way}|(?P<end>[;\n])|(?P<prose>[a-z]{{3,}})"
-    for found in re.finditer(pattern, text, re.I | re.A):
-        if found["prose"] and found["prose"].lower() not in ("from", "then", "and", "run", "move"):
-            if any(own for _, own in runs):
-                break
-        elif found["way"] or found["end"]:
-            word = found["way"] or ""
-            runs.append((_WORDS.get(word.lower(), word.upper()) or None, []))
-        elif found[1]:
-            runs[-1][1].append((int(found[1]), int(found[2])))
-    return [run for run in runs if run[1]]
+    runs = [Run(None, [])]
+    for part in _RUN_PART.finditer(text):
+        if part["row"]:
+            runs[-1].cells.append(_cell(part))
+        elif direction := part["direction"]:
+            runs.append(Run(_WORDS.get(direction.lower(), direction.upper()), []))
+        elif part["end"]:
+            runs.append(Run(None, []))
+        elif part["word"].lower() not in _BETWEEN_RUNS and any(run.cells for run in runs):
+            break
+    return [run for run in runs if run.cells]
 
 
-def prose_path(text: str, start: Cell, goal: Cell) -> str | list[Cell]:
+def prose_route(text: str, start: Cell, goal: Cell) -> Route:
     """Moves or waypoints from free prose: a string of letters, else listed cells, else words."""
-    text = final_answer(text) or _plain(text)
-    if strings := re.findall(r"\b[UDLR](?:[ ,>→-]{0,4}[UDLR]){3,}\b(?! ?\()", text):
-        return listed_moves(strings[-1])
-    chains: list[list[Cell]] = [[]]
-    for cell, _ in groupby(cells(text)):
-        if cell == start:
-            chains.append([])
-        chains[-1].append(cell)
-    chain = max(reversed(chains), key=len)
-    spoken = "".join(map(_spoken, _SPOKEN.finditer(text)))[:MAX_MOVES]
+    text = _final_or_whole(text)
+    if move_strings := _MOVE_STRING.findall(text):
+        return listed_moves(move_strings[-1])
+    chain = _longest_chain(text, start)
+    spoken = "".join(map(_spoken_moves, _SPOKEN.finditer(text)))[:MAX_MOVES]
     # Replies often name S and E, and perhaps a wall, before they give a route.
     between = [cell for cell in chain if cell not in (start, goal)]
     if len(between) > 1 or (len(chain) > 1 and not spoken):
-        rest = chain[1:] if chain[0] == start else chain
-        return [start, *(rest[1:] if rest[0] == goal and between else rest)]
-    return spoken or (listed_moves(text) if not re.search(r"[a-z]{2}", text) else "")
+        waypoints = chain[1:] if chain[0] == start else chain
+        if between and waypoints[0] == goal:
+            waypoints = waypoints[1:]
+        return [Run(None, [start, *waypoints])]
+    if spoken:
+        return spoken
+    has_words = re.search(r"[a-z]{2}", text)
+    return "" if has_words else listed_moves(text)
 
 
-def points(text: str) -> list[tuple[float, float]]:
+def _longest_chain(text: str, start: Cell) -> list[Cell]:
+    """The most cells that are named between two mentions of the start. Ties go to the later."""
+    chains: list[list[Cell]] = [[]]
+    for cell, _ in groupby(map(_cell, _CELL.finditer(text))):
+        if cell == start:
+            chains.append([])
+        chains[-1].append(cell)
+    return max(reversed(chains), key=len)
+
+
+def points(text: str) -> list[Point]:
     """The (x, y) pairs of the last block that has any. JSON may be broken or cut off."""
     blocks = (final_answer(text) or text).replace("_", "").split("```")
-    readings = (pattern.findall(block) for pattern in _POINTS for block in reversed(blocks))
-    return [(float(x), float(y)) for x, y in next(filter(None, readings), list[tuple[str, str]]())]
+    for pattern in _POINTS:
+        for block in reversed(blocks):
+            if pairs := pattern.findall(block):
+                return [Point(float(x), float(y)) for x, y in pairs]
+    return []
 
 
 def cell_types(text: str, asked: list[Cell]) -> list[str | None]:
     """For each asked cell: by its coordinates if the reply repeats them, else in order."""
-    text = re.sub(
-        r"(?i)wall, floor, start,? (?:or|and) goal", "", final_answer(text) or _plain(text)
-    )
-    first, *rest = _CELL.split(text)
-    named: dict[Cell, str | None] = {}
-    for row, column, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-        if words := _type_words(after):
-            named.setdefault((int(row), int(column)), words[0])
-    if len(named) > 1 and not _type_words(first.rpartition("\n")[2].rpartition(":")[2]):
-        return [named.get(cell) for cell in asked]
+    text = re.sub(r"(?i)wall, floor, start,? (?:or|and) goal", "", _final_or_whole(text))
+    # Splitting gives the opening, then a row, a column and the text that follows for each cell.
+    opening, *pieces = _CELL.split(text)
+    by_cell: dict[Cell, str | None] = {}
+    for row, column, following in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
+        if types := _type_words(following):
+            by_cell.setdefault((int(row), int(column)), types[0])
+    # A type just before the first cell, as in "wall at (0,0)", shows that types come first.
+    lead_in = _after_last(":", _after_last("\n", opening))
+    if len(by_cell) > 1 and not _type_words(lead_in):
+        return [by_cell.get(cell) for cell in asked]
     # Words in a sentence that leads up to the list are not answers.
-    in_order = _type_words(text.rpartition(":\n")[2]) or _type_words(text)
-    return [*in_order, *[None] * len(asked)][: len(asked)]
+    in_order = iter(_type_words(_after_last(":\n", text)) or _type_words(text))
+    return [next(in_order, None) for _ in asked]
+
+
+def _after_last(separator: str, text: str) -> str:
+    return text.rsplit(separator, maxsplit=1)[-1]
 
 
 def _type_words(text: str) -> list[str | None]:
@@ -172,21 +269,19 @@ def _type_words(text: str) -> list[str | None]:
     words = _TYPE.findall(text)
     capitals = [word for word in words if word.isupper() and len(word) > 1]
     is_prose = len(re.findall(r"[A-Za-z]{2,}", text)) > len(words) + 1
-    return [_TYPES.get(word.lower()) for word in (capitals if capitals and is_prose else words)]
+    if capitals and is_prose:
+        words = capitals
+    return [_TYPES.get(word.lower()) for word in words]
 
 
 def grid_size(text: str) -> tuple[int, int] | None:
     """The last size that is stated, as rows and columns. One in brackets is an aside."""
-    text, n = final_answer(text) or _plain(text), r"(?<!\d)(\d{1,4})(?!\d)"
-    forms = (
-        rf"{n}(?: rows?| cells?)? ?(?:x|\xd7|by|\\times) ?{n}",
-        rf"{n} rows?\D{{1,30}}{n} col",
-        rf"rows?\W{{1,4}}{n}\W{{1,10}}col\w{{0,5}}\W{{1,4}}{n}",
-    )
-    for own in (re.sub(r"\([^()]{0,200}\)", "", text), text):
-        if found := [match for form in forms for match in re.finditer(form, own, re.I)]:
-            last = max(found, key=lambda match: match.end())
-            return int(last[1]), int(last[2])
+    text = _final_or_whole(text)
+    without_asides = re.sub(r"\([^()]{0,200}\)", "", text)
+    for version in (without_asides, text):
+        if sizes := [match for pattern in _SIZES for match in pattern.finditer(version)]:
+            n_rows, n_columns = max(sizes, key=lambda match: match.end()).groups()
+            return int(n_rows), int(n_columns)
     return None
 
 

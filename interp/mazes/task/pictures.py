@@ -1,38 +1,74 @@
-"""Mazes as images."""
+"""Mazes as images, and where their cells lie in them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
 from interp.geometry import Boxes, grid_boxes
-from interp.mazes.task.maze import Maze
+from interp.mazes.task.maze import Cell, Maze
 
 CELL = 40
 MARGIN = 32
+_POINT_SCALE = 1000
+"""Points run from 0 to this over the whole picture."""
 _COLOURS = {"wall": "black", "floor": "white", "start": "#00aa00", "goal": "#dc0000"}
+
+
+class _Frame(NamedTuple):
+    """A picture's measures in pixels."""
+
+    margin: int
+    width: int
+    height: int
+
+
+def _frame(maze: Maze, axes: bool) -> _Frame:
+    margin = MARGIN if axes else 0
+    return _Frame(margin, margin + CELL * maze.n_columns, margin + CELL * maze.n_rows)
 
 
 def cell_boxes(maze: Maze, *, axes: bool) -> Boxes:
     """Where `draw` puts each cell, row by row."""
-    edge = MARGIN * axes
-    box = (edge, edge, edge + CELL * maze.n_columns, edge + CELL * maze.n_rows)
-    return grid_boxes(maze.n_rows, maze.n_columns, box=box)
+    margin, width, height = _frame(maze, axes)
+    return grid_boxes(maze.n_rows, maze.n_columns, box=(margin, margin, width, height))
 
 
 def draw(maze: Maze, *, axes: bool = False) -> Image.Image:
     """40 pixels a cell. With `axes`, numbers fill a 32-pixel margin above and to the left."""
+    frame = _frame(maze, axes)
+    image = Image.new("RGB", (frame.width, frame.height), "white")
+    pen = ImageDraw.Draw(image)
+    letter_font = ImageFont.load_default(26)
+    number_font = ImageFont.load_default(16)
     boxes = cell_boxes(maze, axes=axes).int().tolist()
-    image = Image.new("RGB", tuple(boxes[-1][2:]), "white")
-    pen, large, small = (
-        ImageDraw.Draw(image),
-        ImageFont.load_default(26),
-        ImageFont.load_default(16),
-    )
     for cell, (x0, y0, x1, y1) in zip(maze.cells, boxes, strict=True):
-        x, y = (x0 + x1) // 2, (y0 + y1) // 2
+        row, column = cell
+        x = (x0 + x1) // 2
+        y = (y0 + y1) // 2
         pen.rectangle((x0, y0, x1 - 1, y1 - 1), fill=_COLOURS[maze.type(cell)])
         if cell in (maze.start, maze.goal):
-            pen.text((x, y), "S" if cell == maze.start else "E", "white", large, anchor="mm")
-        if axes and cell[0] == 0:
-            pen.text((x, MARGIN // 2), str(cell[1]), "black", small, anchor="mm")
-        if axes and cell[1] == 0:
-            pen.text((MARGIN // 2, y), str(cell[0]), "black", small, anchor="mm")
+            pen.text((x, y), "S" if cell == maze.start else "E", "white", letter_font, anchor="mm")
+        if axes and row == 0:
+            pen.text((x, MARGIN // 2), str(column), "black", number_font, anchor="mm")
+        if axes and column == 0:
+            pen.text((MARGIN // 2, y), str(row), "black", number_font, anchor="mm")
     return image
+
+
+def point_cell(maze: Maze, point: Sequence[float], *, axes: bool = True) -> Cell:
+    """The cell under (x, y), from 0 to 1000 over the whole picture. It may be off the grid."""
+    frame = _frame(maze, axes)
+    x, y = point
+    row = (y / _POINT_SCALE * frame.height - frame.margin) // CELL
+    column = (x / _POINT_SCALE * frame.width - frame.margin) // CELL
+    return int(row), int(column)
+
+
+def cell_point(maze: Maze, cell: Cell, *, axes: bool = True) -> list[int]:
+    """The middle of a cell as [x, y], from 0 to 1000 over the whole picture."""
+    frame = _frame(maze, axes)
+    row, column = cell
+    x = frame.margin + CELL * (column + 0.5)
+    y = frame.margin + CELL * (row + 0.5)
+    return [round(_POINT_SCALE * x / frame.width), round(_POINT_SCALE * y / frame.height)]
