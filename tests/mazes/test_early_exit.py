@@ -19,13 +19,15 @@ def replay(folder):
     result = json.loads((folder / "result.json").read_text())
     for name, episodes in json.loads((folder / "episodes.json").read_text()).items():
         for episode in episodes:
-            at = episode["start"]
+            cell = episode["start"]
             for action, recorded in zip(episode["actions"], episode["cells"][1:], strict=True):
-                assert at != episode["goal"]
-                to = [at[0] + STEPS[action][0], at[1] + STEPS[action][1]]
-                at = to if to not in episode["walls"] and 0 <= min(to) <= max(to) < 4 else at
-                assert at == recorded
-            assert at == episode["goal"] or len(episode["actions"]) == 20
+                assert cell != episode["goal"]
+                down, right = STEPS[action]
+                target = [cell[0] + down, cell[1] + right]
+                if target not in episode["walls"] and 0 <= min(target) <= max(target) < 4:
+                    cell = target
+                assert cell == recorded
+            assert cell == episode["goal"] or len(episode["actions"]) == 20
         counts = (result["policies"] | result["baselines"])[name]
         assert counts["goals"] == sum(e["cells"][-1] == e["goal"] for e in episodes)
         assert counts["actions"] == sum(len(e["actions"]) for e in episodes)
@@ -36,12 +38,8 @@ def test_the_study_runs_replays_and_is_never_overwritten_silently(checkpoint, tm
     argv = ["--model", checkpoint("qwen2"), "--out", tmp_path]
     early_exit.main(argv)
     result = replay(tmp_path)
-    assert list(result["policies"]) == ["full", "early", "bfs"] and result["layers"] == [
-        1,
-        2,
-        3,
-        "final",
-    ]
+    assert list(result["policies"]) == ["full", "early", "bfs"]
+    assert result["layers"] == [1, 2, 3, "final"]
     bfs = result["policies"]["bfs"]
     assert bfs == {**bfs, "states": 128, "optimal": 128, "legal": 128, "episodes": 10, "goals": 10}
     assert result["live_equals_cached"] == {"full": 128, "early": 128}
@@ -57,10 +55,8 @@ def test_a_rejected_candidate_is_reported_but_not_deployed(tiny, tmp_path, monke
 
     monkeypatch.setattr(exit_study, "choose_gate", lambda *_: Gate(0.0))
     result = run_study(tiny("qwen2"), out=tmp_path).result
-    assert result["deployed"] == "full" and result["early"]["states"] == {
-        "exits": {"1": 128},
-        "skipped": 0.75,
-    }
+    assert result["deployed"] == "full"
+    assert result["early"]["states"] == {"exits": {"1": 128}, "skipped": 0.75}
     assert interp.EarlyExit.load(tmp_path / "gate").gate == Gate()
 
 
@@ -95,24 +91,24 @@ def test_each_read_cell_is_one_token_of_the_real_tokenizer(smollm):
     state = interp.mazes.Maze.from_text("S#..\n..#.\n.#E.\n....")
     encoder = Encoder(smollm)
     prompt = encoder.encode(navigator.cell_example(state))
-    found = [
+    tokens = [
         p if p is None else encoder.decode(prompt.ids[p]) for p in encoder.span(prompt, "cells")
     ]
-    assert found[:6] == [None] * 6
-    assert found[6:] == [" A", " #", " .", None, " .", " .", " .", " #", " #", " G", " .", " ."]
+    assert tokens[:6] == [None] * 6
+    assert tokens[6:] == [" A", " #", " .", None, " .", " .", " .", " #", " #", " G", " .", " ."]
 
 
 def test_layout_files_are_read_and_checked(tmp_path):
-    layouts, path = actions.study_layouts(3), tmp_path / "layouts.json"
+    layouts = actions.study_layouts(3)
+    path = tmp_path / "layouts.json"
     fields = [
         {
-            "split": own.split,
-            "walls": sorted(s.walls),
-            "goal": s.goal,
-            "starts": [t.start for t in own.states],
+            "split": layout.split,
+            "walls": sorted(layout.states[0].walls),
+            "goal": layout.states[0].goal,
+            "starts": [state.start for state in layout.states],
         }
-        for own in layouts
-        for s in own.states[:1]
+        for layout in layouts
     ]
     path.write_text(json.dumps({"size": 4, "layouts": fields}))
     assert actions.read_layouts(path) == layouts

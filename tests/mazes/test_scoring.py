@@ -48,8 +48,8 @@ def test_the_studys_worked_cases():
     ],
 )
 def test_moves_are_read_in_any_dress(reply):
-    found = mazes.score(L1, reply)
-    assert found.solved and found.path == L1.path
+    score = mazes.score(L1, reply)
+    assert score.solved and score.path == L1.path
 
 
 @pytest.mark.parametrize(
@@ -106,18 +106,19 @@ def test_each_failure_has_its_cause(reply, options, cause):
 def test_seeded_corruptions_fail_with_the_right_cause():
     rng = random.Random(0)
     for question in solve(mazes.fixed_set()):
-        maze, cases = question.maze, {}
+        maze = question.maze
+        cases = {}
         if question.prompt.endswith("moves"):
-            at = rng.randrange(1, len(maze.solution))
-            blocked = [move for move in MOVES if not maze.is_open(moved(maze.path[at], move))]
-            cases["stopped short"] = f"FINAL ANSWER: {maze.solution[:at]}"
+            cut = rng.randrange(1, len(maze.solution))
+            blocked = [move for move in MOVES if not maze.is_open(moved(maze.path[cut], move))]
+            cases["stopped short"] = f"FINAL ANSWER: {maze.solution[:cut]}"
             if blocked:
-                cases["wall"] = cases["stopped short"] + rng.choice(blocked) + maze.solution[at:]
+                cases["wall"] = cases["stopped short"] + rng.choice(blocked) + maze.solution[cut:]
         else:
             runs = question.known.split("; ")
-            at = rng.randrange(1, len(runs) - 1)
-            cases["disconnected runs"] = "; ".join(runs[:at] + runs[at + 1 :])
-            cases["stopped short"] = "; ".join(runs[:at])
+            cut = rng.randrange(1, len(runs) - 1)
+            cases["disconnected runs"] = "; ".join(runs[:cut] + runs[cut + 1 :])
+            cases["stopped short"] = "; ".join(runs[:cut])
         cases |= {"no answer": question.known[14:], "looping": "Let me look again. " * 30}
         for cause, reply in cases.items():
             assert question.mark(reply, True)[0]["cause"] == cause
