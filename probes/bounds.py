@@ -25,17 +25,19 @@ def risk_p_value(mean_loss: float, n_groups: int, risk: float) -> float:
     The Hoeffding-Bentkus bound of Bates et al. (2021), "Distribution-free, risk-controlling
     prediction sets".
     """
-    below = min(mean_loss, risk)
-    divergence = special.rel_entr(below, risk) + special.rel_entr(1 - below, 1 - risk)
+    capped_loss = min(mean_loss, risk)
+    divergence = special.rel_entr(capped_loss, risk) + special.rel_entr(1 - capped_loss, 1 - risk)
+    hoeffding = math.exp(-n_groups * divergence)
     n_errors = min(math.ceil(n_groups * mean_loss), n_groups)
     bentkus = math.e * special.bdtr(n_errors, n_groups, risk)
-    return float(min(math.exp(-n_groups * divergence), bentkus))
+    return float(min(hoeffding, bentkus))
 
 
 def n_groups_needed(mean_loss: float, risk: float, *, confidence: float = 0.95) -> int | None:
     """The fewest groups at which this loss would pass, or None if a million would not."""
     n_groups = 1
     while risk_p_value(mean_loss, n_groups, risk) > 1 - confidence:
-        if (n_groups := n_groups + 1 + n_groups // 1000) > 10**6:
+        n_groups += 1 + n_groups // 1000  # one at a time, then in steps of 0.1%
+        if n_groups > 10**6:
             return None
     return n_groups

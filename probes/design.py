@@ -1,18 +1,42 @@
 """Training features, in the form that makes fitting quick."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-Source = Tensor | Callable[[], Iterable[Tensor]]
-"""[layer, row, d], or a function that yields it in batches of rows, once for each pass."""
-_EXACT_WIDTH = 1024
+Features = Float[Tensor, "layer row d"]
+Source = Features | Callable[[], Iterable[Features]]
+"""Features in memory, or a function that yields them in batches of rows, once for each pass."""
+EXACT_WIDTH = 1024
+"""Up to this width all eigenvectors are computed, and beyond it `_N_COMPONENTS` rough ones."""
 _N_COMPONENTS = 512
 
 
-def batches_of(source: Source) -> Iterable[Tensor]:
+class Batch(NamedTuple):
+    x: Features
+    rows: slice
+    """Where its rows lie among those of all batches."""
+
+
+def batches_of(source: Source) -> Iterable[Features]:
     return [source] if isinstance(source, Tensor) else source()
+
+
+def with_rows(batches: Iterable[Features]) -> Iterator[Batch]:
+    """Consecutive batches, each with the rows that it holds."""
+    start = 0
+    for x in batches:
+        stop = start + x.shape[1]
+        yield Batch(x, slice(start, stop))
+        start = stop
+
+
+class _Eigen(NamedTuple):
+    values: Float[Tensor, "layer component"]
+    vectors: Float[Tensor, "layer component d"]
 
 
 class Design:
@@ -21,51 +45,80 @@ class Design:
     The eigenvectors only speed up the fit, so for wide features a few rough ones will do.
     """
 
+    n_rows: int
+    mean: Float[Tensor, "layer 1 d"]
+    scale: Float[Tensor, "layer 1 d"]
+    """One over each feature's standard deviation, and zero for a constant feature."""
+    variances: Float[Tensor, "layer component"]
+    """Of the standardised features along each component, ascending."""
+    components: Float[Tensor, "layer component d"]
+
     def __init__(self, source: Source) -> None:
-        self._source, self._held, self.n_rows = source, None, 0
+        self.n_rows = 0
         total = torch.zeros((), dtype=torch.float64)
         for x in batches_of(source):
             self.n_rows += x.shape[1]
             for part in x.split(1024, dim=1):
                 total = total + part.sum(1, keepdim=True, dtype=torch.float64)
         self.mean = (total / self.n_rows).float()
-        """[layer, 1, d]"""
-        if isinstance(source, Tensor):
-            self._held = [source - self.mean]
+        self._centred = _centred(source, self.mean)
+        self.scale = self._inverse_spread()
+        is_narrow = self.mean.shape[2] <= EXACT_WIDTH
+        eigen = self._exact_eigenvectors() if is_narrow else self._rough_eigenvectors()
+        self.variances = eigen.values
+        self.components = eigen.vectors
+
+    def batches(self) -> Iterator[Batch]:
+        """One pass over the centred features."""
+        return with_rows(batches_of(self._centred))
+
+    def _average(self, sum_over_rows: Callable[[Features], Tensor]) -> Tensor:
+        total = sum(sum_over_rows(batch.x) for batch in self.batches())
+        return torch.as_tensor(total) / self.n_rows
+
+    def _inverse_spread(self) -> Float[Tensor, "layer 1 d"]:
         spread = self._average(lambda x: x.norm(dim=1, keepdim=True).square()).sqrt()
         # What varies by rounding alone is constant, and must not be scaled up into a feature.
-        size = self.mean.abs().maximum(self.mean.square().mean(2, keepdim=True).sqrt())
-        self.scale = torch.where(spread > 1e-5 * size, 1 / spread, 0)
-        self.variances, self.components = self._eigenvectors()
+        typical_size = self.mean.square().mean(2, keepdim=True).sqrt()
+        size = self.mean.abs().maximum(typical_size)
+        return torch.where(spread > 1e-5 * size, 1 / spread, 0)
 
-    def batches(self) -> Iterator[tuple[Tensor, slice]]:
-        """Centred features, and which rows they are."""
-        start = 0
-        for x in self._held or (x - self.mean for x in batches_of(self._source)):
-            yield x, slice(start, start := start + x.shape[1])
+    def _exact_eigenvectors(self) -> _Eigen:
+        correlations = self._average(_gram) * self.scale * self.scale.mT
+        eigen = _eigh(correlations)
+        return _Eigen(eigen.values, eigen.vectors.contiguous())
 
-    def _average(self, term: Callable[[Tensor], Tensor]) -> Tensor:
-        return torch.as_tensor(sum(term(x) for x, _ in self.batches())) / self.n_rows
-
-    def _eigenvectors(self) -> tuple[Tensor, Tensor]:
-        """Variances [layer, component], ascending, and components [layer, component, d]."""
-        (n_layers, _, width), scale = self.mean.shape, self.scale
-        if width <= _EXACT_WIDTH:
-            values, vectors = _eigh(self._average(lambda x: x.mT @ x) * scale * scale.mT)
-            return values, vectors.mT.contiguous()
+    def _rough_eigenvectors(self) -> _Eigen:
+        """Randomised subspace iteration, which never forms the [d, d] correlations."""
+        n_layers, _, width = self.mean.shape
         rng = torch.Generator().manual_seed(0)
         basis = torch.randn(n_layers, width, _N_COMPONENTS, generator=rng)
         for _ in range(2):
-            scaled = basis * scale.mT
-            basis = torch.linalg.qr(self._average(lambda x: x.mT @ (x @ scaled)) * scale.mT).Q  # noqa: B023
-        scaled = basis * scale.mT
-        values, vectors = _eigh(self._average(lambda x: (part := x @ scaled).mT @ part))
-        return values, vectors.mT @ basis.mT
+            basis = torch.linalg.qr(self._correlations_times(basis)).Q
+        scaled = basis * self.scale.mT
+        within_basis = _eigh(self._average(lambda x: _gram(x @ scaled)))
+        return _Eigen(within_basis.values, within_basis.vectors @ basis.mT)
+
+    def _correlations_times(
+        self, basis: Float[Tensor, "layer d component"]
+    ) -> Float[Tensor, "layer d component"]:
+        scaled = basis * self.scale.mT
+        return self._average(lambda x: x.mT @ (x @ scaled)) * self.scale.mT
 
 
-def _eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+def _centred(source: Source, mean: Float[Tensor, "layer 1 d"]) -> Source:
+    if isinstance(source, Tensor):
+        return source - mean
+    return lambda: (x - mean for x in source())
+
+
+def _gram(x: Features) -> Float[Tensor, "layer d d"]:
+    return x.mT @ x
+
+
+def _eigh(matrices: Float[Tensor, "layer d d"]) -> _Eigen:
     try:
         values, vectors = torch.linalg.eigh(matrices)
     except torch.linalg.LinAlgError:  # float32 can fail to converge on very many equal values
         values, vectors = torch.linalg.eigh(matrices.double())
-    return values.float().clamp(min=0), vectors.float()
+    return _Eigen(values.float().clamp(min=0), vectors.float().mT)

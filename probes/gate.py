@@ -1,15 +1,16 @@
 """The early-exit gate, and its certificate by Learn-then-Test (Angelopoulos et al., 2021)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from probes.bounds import n_groups_needed, risk_p_value
 from probes.errors import ProbeError
+from probes.intervals import group_numbers
 
 THRESHOLDS = (
     0.9999,
@@ -32,7 +33,7 @@ THRESHOLDS = (
 
 @dataclass(frozen=True)
 class Gate:
-    """Exit at the first head, from `earliest` on, that is at least `threshold` sure."""
+    """Exit at the first head, from `earliest` on, whose confidence is at least `threshold`."""
 
     threshold: float | None = None
     """None never exits early."""
@@ -41,61 +42,75 @@ class Gate:
     agree: bool = False
     """The head before must also have given the same answer."""
 
-    def accepts(self, head: int, now: Tensor, before: Tensor | None) -> Tensor:
+    def accepts(
+        self, head: int, now: Float[Tensor, "row class"], before: Float[Tensor, "row class"] | None
+    ) -> Bool[Tensor, " row"]:
         """Which rows exit at this head, from its probabilities and those of the one before."""
         if self.threshold is None or head < self.earliest or (self.agree and before is None):
             return torch.zeros(len(now), dtype=torch.bool)
-        sure = now.amax(-1) >= self.threshold
+        confident = now.amax(-1) >= self.threshold
         if self.agree and before is not None:
-            return sure & (now.argmax(-1) == before.argmax(-1))
-        return sure
+            return confident & (now.argmax(-1) == before.argmax(-1))
+        return confident
+
+
+_FULL_DEPTH = Gate()
 
 
 def candidate_gates(n_heads: int) -> list[list[Gate]]:
     """Families of gates, each from its most to its least cautious."""
-    kinds = product(range(n_heads - 1), (False, True))
-    usable = [(earliest, agree) for earliest, agree in kinds if earliest or not agree]
-    return [[Gate(threshold, *kind) for threshold in THRESHOLDS] for kind in usable]
+    families = []
+    for earliest in range(n_heads - 1):
+        families.append([Gate(threshold, earliest) for threshold in THRESHOLDS])
+        if earliest > 0:  # the first head has none before it to agree with
+            families.append([Gate(threshold, earliest, agree=True) for threshold in THRESHOLDS])
+    return families
 
 
 @dataclass(frozen=True)
 class Readouts:
     """What every head says about some rows. The last head is at full depth."""
 
-    probabilities: Tensor
-    """[head, row, class]"""
-    correct: Tensor
-    """[row, class], true for every good answer."""
+    probabilities: Float[Tensor, "head row class"]
+    correct: Bool[Tensor, "row class"]
+    """True for every good answer."""
     groups: Sequence[str]
     depths: Sequence[int]
     """The blocks that run before each head."""
 
-    def exits(self, gate: Gate) -> Tensor:
+    def exits(self, gate: Gate) -> Int[Tensor, " row"]:
         """The head at which each row exits."""
-        p, last = self.probabilities, len(self.depths) - 1
-        exits = torch.full((p.shape[1],), last)
-        for head in reversed(range(last)):
-            exits[gate.accepts(head, p[head], p[head - 1] if head else None)] = head
+        last = len(self.depths) - 1
+        exits = torch.full((self.probabilities.shape[1],), last)
+        for head in reversed(range(last)):  # so that the earliest head to accept a row wins
+            before = self.probabilities[head - 1] if head > 0 else None
+            exits[gate.accepts(head, self.probabilities[head], before)] = head
         return exits
 
-    def answers(self, gate: Gate) -> Tensor:
-        return self.probabilities[self.exits(gate), torch.arange(len(self.correct))].argmax(-1)
+    def answers(self, gate: Gate) -> Int[Tensor, " row"]:
+        """The class that each row is given where it exits."""
+        rows = torch.arange(len(self.correct))
+        return self.probabilities[self.exits(gate), rows].argmax(-1)
 
-    def right(self, gate: Gate) -> Tensor:
-        return self.correct[torch.arange(len(self.correct)), self.answers(gate)]
+    def right(self, gate: Gate) -> Bool[Tensor, " row"]:
+        rows = torch.arange(len(self.correct))
+        return self.correct[rows, self.answers(gate)]
 
     def mean_depth(self, gate: Gate) -> float:
-        return float(torch.tensor(self.depths, dtype=torch.float64)[self.exits(gate)].mean())
+        depths = torch.tensor(self.depths, dtype=torch.float64)
+        return float(depths[self.exits(gate)].mean())
 
-    def added_errors(self, gate: Gate) -> np.ndarray:
+    def added_errors(self, gate: Gate) -> Float[np.ndarray, " group"]:
         """For each group, the share of its rows that the gate gets wrong and full depth right."""
-        added = (self.right(Gate()) & ~self.right(gate)).numpy()
-        group = np.unique(self.groups, return_inverse=True)[1]
+        added = (self.right(_FULL_DEPTH) & ~self.right(gate)).numpy()
+        group = group_numbers(self.groups)
         return np.bincount(group, added) / np.bincount(group)
 
 
 @dataclass(frozen=True)
 class Certificate:
+    """The outcome of testing that a gate adds at most `risk` errors to full depth."""
+
     certified: bool
     risk: float
     confidence: float
@@ -104,6 +119,7 @@ class Certificate:
     """On the calibration groups: of the certified gate, or else of the first that was tried."""
     p_value: float
     n_groups_needed: int | None
+    """Where no gate is certified, how many groups would do at that added error, if any would."""
 
     def __str__(self) -> str:
         if self.certified:
@@ -113,16 +129,45 @@ class Certificate:
                 "groups). This covers single inputs from new groups drawn like those, not "
                 "sequences of decisions such as whole episodes."
             )
-        needed = self.n_groups_needed
-        return (
+        finding = (
             f"No gate is certified at {self.risk:.1%} added error, so every input runs at full "
             f"depth. The safest one added {self.added_error:.2%} on {self.n_groups} calibration "
-            + (
-                f"groups; at that rate {needed:,} would be needed."
-                if needed
-                else "groups, and no number of groups would be enough at that rate."
-            )
+            "groups"
         )
+        if self.n_groups_needed:
+            return f"{finding}; at that rate {self.n_groups_needed:,} would be needed."
+        return f"{finding}, and no number of groups would be enough at that rate."
+
+
+@dataclass(frozen=True)
+class _RiskTest:
+    """The test of a gate's added error, as strict as it is with `n_groups` groups."""
+
+    risk: float
+    confidence: float
+    n_groups: int
+
+    def certificate(self, gate: Gate, readouts: Readouts) -> Certificate:
+        added_error = float(readouts.added_errors(gate).mean())
+        p_value = risk_p_value(added_error, self.n_groups, self.risk)
+        return Certificate(
+            certified=p_value <= 1 - self.confidence,
+            risk=self.risk,
+            confidence=self.confidence,
+            n_groups=self.n_groups,
+            added_error=added_error,
+            p_value=p_value,
+            n_groups_needed=None,
+        )
+
+    def last_to_pass(self, family: list[Gate], readouts: Readouts) -> Gate:
+        """Fixed-sequence testing: the gate before the first that fails, or else full depth."""
+        passed = _FULL_DEPTH
+        for gate in family:
+            if not self.certificate(gate, readouts).certified:
+                break
+            passed = gate
+        return passed
 
 
 def certify(
@@ -133,34 +178,22 @@ def certify(
     Tuning rows alone fix the order of the tests, and testing ends at the first failure. So the
     chance of returning a gate that breaks the promise is at most 1 - `confidence`.
     """
-    if not (0 < risk < 1 and 0 < confidence < 1) or len(tune.depths) < 2:
+    n_heads = len(tune.depths)
+    if not (0 < risk < 1 and 0 < confidence < 1) or n_heads < 2:
         raise ProbeError("A gate needs two or more heads, and risk and confidence between 0 and 1.")
     if shared := set(tune.groups) & set(calibration.groups):
         raise ProbeError(
             f"The group {min(shared)!r} is in both tuning and calibration. Split by group."
         )
-    n_groups = len(set(calibration.groups))
+    test = _RiskTest(risk, confidence, n_groups=len(set(calibration.groups)))
 
-    def test(rows: Readouts, gate: Gate) -> Certificate:
-        loss = float(rows.added_errors(gate).mean())
-        p_value = risk_p_value(loss, n_groups, risk)
-        return Certificate(
-            p_value <= 1 - confidence, risk, confidence, n_groups, loss, p_value, None
-        )
+    def depth_on_tuning_rows(family: list[Gate]) -> float:
+        return tune.mean_depth(test.last_to_pass(family, tune))
 
-    def walk(rows: Readouts, family: list[Gate]) -> Gate:
-        passed = Gate()
-        for gate in family:
-            if not test(rows, gate).certified:
-                break
-            passed = gate
-        return passed
-
-    families = candidate_gates(len(tune.depths))
-    family = min(families, key=lambda gates: tune.mean_depth(walk(tune, gates)))
-    gate = walk(calibration, family)
-    if gate.threshold is not None:
-        return gate, test(calibration, gate)
-    failed = test(calibration, family[0])
-    needed = n_groups_needed(failed.added_error, risk, confidence=confidence)
-    return gate, Certificate(**{**vars(failed), "n_groups_needed": needed})
+    family = min(candidate_gates(n_heads), key=depth_on_tuning_rows)
+    gate = test.last_to_pass(family, calibration)
+    if gate != _FULL_DEPTH:
+        return gate, test.certificate(gate, calibration)
+    failed = test.certificate(family[0], calibration)
+    n_needed = n_groups_needed(failed.added_error, risk, confidence=confidence)
+    return gate, replace(failed, n_groups_needed=n_needed)

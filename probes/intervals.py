@@ -1,61 +1,105 @@
-"""Intervals that count groups, by leaving out one group at a time.
+"""Intervals that count groups, by leaving out one group at a time (the jackknife).
 
-An estimate is an array: its value on all groups, then its value without each. Sums and
-differences of estimates are estimates. A bootstrap would pair a group with its own copy.
+A bootstrap would pair a group with its own copy.
 """
 
+from typing import NamedTuple
+
 import numpy as np
+from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 from scipy import special
 
+Estimate = Float[np.ndarray, " 1+group"]
+"""A value on all groups, then without each. Sums and differences of estimates are estimates."""
+RowWeights = Float[np.ndarray, " row"]
 
-def ratio(sums: np.ndarray, counts: np.ndarray, *, n_ends: int = 1) -> np.ndarray:
+
+class Interval(NamedTuple):
+    """A value, and the ends of its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def ratio(
+    sums: Float[np.ndarray, " group"], counts: Shaped[np.ndarray, " group"], *, n_ends: int = 1
+) -> Estimate:
     """A mean, from the sum and the count of all terms that involve each group.
 
     `n_ends` is how many groups each term involves: 2 for pairs across groups.
     """
-    top, bottom = (x.sum() / n_ends - np.append(0, x) for x in (sums, counts))
-    usable = bottom > 1e-9 * max(counts.sum(), 1e-300)
-    estimate = np.divide(top, bottom, out=np.full(len(top), np.nan), where=usable)
-    return np.asarray(estimate)
+    numerator = sums.sum() / n_ends - np.append(0, sums)
+    denominator = counts.sum() / n_ends - np.append(0, counts)
+    has_terms = denominator > 1e-9 * max(counts.sum(), 1e-300)
+    estimate = np.full(len(numerator), np.nan)
+    np.divide(numerator, denominator, out=estimate, where=has_terms)
+    return estimate
 
 
-def interval(estimate: np.ndarray) -> tuple[float, float, float]:
-    """The value, and its 95% jackknife interval. That is NaN if one group is indispensable."""
-    value, left_out = float(estimate[0]), estimate[1:]
+def interval(estimate: Estimate) -> Interval:
+    """The value with its jackknife interval, which is NaN if one group is indispensable."""
+    value = float(estimate[0])
+    left_out = estimate[1:]
     # A group that changes nothing had no part in this estimate, and says nothing of its error.
-    if (left_out != value).any():
-        left_out = left_out[left_out != value]
-    if len(left_out) < 2:
-        return value, np.nan, np.nan
-    half = special.stdtrit(len(left_out) - 1, 0.975) * np.sqrt((len(left_out) - 1) * left_out.var())
-    return value, value - half, value + half
+    took_part = left_out != value
+    if took_part.any():
+        left_out = left_out[took_part]
+    n_groups = len(left_out)
+    if n_groups < 2:
+        return Interval(value, np.nan, np.nan)
+    standard_error = np.sqrt((n_groups - 1) * left_out.var())
+    half_width = special.stdtrit(n_groups - 1, 0.975) * standard_error
+    return Interval(value, value - half_width, value + half_width)
 
 
-def group_mean(
-    values: ArrayLike, groups: ArrayLike, weights: np.ndarray | None = None
-) -> np.ndarray:
+def group_numbers(groups: ArrayLike) -> Int[np.ndarray, " row"]:
+    """Each row's group as a number from 0, in the sorted order of the groups."""
+    _, numbers = np.unique(groups, return_inverse=True)
+    return numbers
+
+
+def group_mean(values: ArrayLike, groups: ArrayLike, weights: RowWeights | None = None) -> Estimate:
     """The estimate of a mean over rows."""
-    group = np.unique(groups, return_inverse=True)[1]
-    weights = np.ones(len(group)) if weights is None else weights
-    return ratio(np.bincount(group, weights * np.asarray(values)), np.bincount(group, weights))
+    group = group_numbers(groups)
+    if weights is None:
+        weights = np.ones(len(group))
+    sums = np.bincount(group, weights * np.asarray(values))
+    counts = np.bincount(group, weights)
+    return ratio(sums, counts)
 
 
 def share_interval(
-    values: np.ndarray, groups: ArrayLike, weights: np.ndarray | None = None
-) -> tuple[float, float, float]:
+    values: Shaped[np.ndarray, " row"], groups: ArrayLike, weights: RowWeights | None = None
+) -> Interval:
     """The share of true rows, with a Wilson interval that stays wide when all or none are true.
 
     Its sample size is the number of independent rows that would vary as much as these groups do.
     """
     estimate = group_mean(values, groups, weights)
-    n_groups = len(estimate) - 1
-    share, variance = float(estimate[0]), (n_groups - 1) * estimate[1:].var()
-    sizes = np.bincount(np.unique(groups, return_inverse=True)[1], weights)
-    fewest = sizes.sum() ** 2 / (sizes**2).sum()  # Kish's count, if each group were of one mind
-    n = np.clip(share * (1 - share) / variance, fewest, len(values)) if variance > 1e-12 else fewest
-    # With few groups the variance is itself uncertain, which Student's t allows for.
-    z = special.stdtrit(max(fewest - 1, 1), 0.975) if n > fewest else special.ndtri(0.975)
-    centre, half = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
-    low, high = (centre + np.array([-half, half])) / (1 + z**2 / n)
-    return share, float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
+    share = float(estimate[0])
+    left_out = estimate[1:]
+    variance = (len(left_out) - 1) * left_out.var()
+
+    # Kish's effective sample size, assuming that rows in a group are fully correlated.
+    group_sizes = np.bincount(group_numbers(groups), weights)
+    n_kish = group_sizes.sum() ** 2 / (group_sizes**2).sum()
+    n_effective = n_kish
+    if variance > 1e-12:
+        n_effective = np.clip(share * (1 - share) / variance, n_kish, len(values))
+
+    z = special.ndtri(0.975)
+    if n_effective > n_kish:
+        # With few groups the variance is itself uncertain, which Student's t allows for.
+        z = special.stdtrit(max(n_kish - 1, 1), 0.975)
+    return _wilson(share, n_effective, z)
+
+
+def _wilson(share: float, n: float, z: float) -> Interval:
+    """Wilson's score interval for a share of `n` trials, at the critical value `z`."""
+    centre = share + z**2 / (2 * n)
+    half_width = z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
+    low = (centre - half_width) / (1 + z**2 / n)
+    high = (centre + half_width) / (1 + z**2 / n)
+    return Interval(share, float(np.clip(low, 0, share)), float(np.clip(high, share, 1)))

@@ -1,60 +1,86 @@
 """L-BFGS for many independent problems at once, with one pass over the data for each step."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
+Vectors = Float[Tensor, "problem d"]
+Scalars = Float[Tensor, " problem"]
 _HISTORY = 12
 
 
+class Evaluation(NamedTuple):
+    loss: Scalars
+    gradient: Vectors
+
+
+class _Correction(NamedTuple):
+    """What one step showed about the Hessian: s, y and 1 / (s·y) in the usual notation."""
+
+    step: Vectors
+    gradient_change: Vectors
+    inverse_curvature: Scalars
+    """Zero for a problem that learnt nothing from this step."""
+
+
 def minimise(
-    objective: Callable[[Tensor], tuple[Tensor, Tensor]],
-    x: Tensor,
+    objective: Callable[[Vectors], Evaluation],
+    x: Vectors,
     *,
     tolerance: float = 1e-7,
     max_steps: int = 2000,
-) -> Tensor:
-    """`objective` maps points [problem, d] to their losses [problem] and gradients.
+) -> Vectors:
+    """The minimum of each problem, searched for from `x`.
 
     A problem whose step fails to descend halves it in the next pass, while the others move on.
     It is done when the quadratic model promises less than `tolerance`.
     """
     loss, gradient = objective(x)
-    history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_HISTORY)
-    scale, size = torch.ones_like(loss), torch.ones_like(loss)
+    history: deque[_Correction] = deque(maxlen=_HISTORY)
+    initial_scale = torch.ones_like(loss)
+    step_size = torch.ones_like(loss)
     for _ in range(max_steps):
-        step = -size[:, None] * _inverse_hessian_times(gradient, history, scale)
+        step = -step_size[:, None] * _inverse_hessian_times(gradient, history, initial_scale)
         promised = -_dot(gradient, step)
-        going = promised > tolerance
-        if not going.any():
+        unfinished = promised > tolerance
+        if not unfinished.any():
             break
-        new_loss, new_gradient = objective(x + step)
-        moved = going & (new_loss <= loss - 1e-4 * promised)
-        change = new_gradient - gradient
+        trial = objective(x + step)
+        accepted = unfinished & (trial.loss <= loss - 1e-4 * promised)  # Armijo's condition
+
+        change = trial.gradient - gradient
         curvature = _dot(step, change)
-        learnt = moved & (curvature > 1e-3 * tolerance)
-        history.append((step, change, torch.where(learnt, 1 / curvature, 0)))
-        scale = torch.where(learnt, curvature / _dot(change, change), scale)
-        size = torch.where(moved, 1, size / 2)
-        x, loss = torch.where(moved[:, None], x + step, x), torch.where(moved, new_loss, loss)
-        gradient = torch.where(moved[:, None], new_gradient, gradient)
+        informative = accepted & (curvature > 1e-3 * tolerance)
+        history.append(_Correction(step, change, torch.where(informative, 1 / curvature, 0)))
+        initial_scale = torch.where(informative, curvature / _dot(change, change), initial_scale)
+
+        step_size = torch.where(accepted, 1, step_size / 2)
+        x = torch.where(accepted[:, None], x + step, x)
+        loss = torch.where(accepted, trial.loss, loss)
+        gradient = torch.where(accepted[:, None], trial.gradient, gradient)
     return x
 
 
 def _inverse_hessian_times(
-    gradient: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]], scale: Tensor
-) -> Tensor:
-    result, shares = gradient.clone(), []
-    for step, change, weight in reversed(history):
-        shares.append(weight * _dot(step, result))
-        result.addcmul_(shares[-1][:, None], change, value=-1)
-    result *= scale[:, None]
-    for (step, change, weight), share in zip(history, reversed(shares), strict=True):
-        result.addcmul_((share - weight * _dot(change, result))[:, None], step)
+    gradient: Vectors, history: Sequence[_Correction], initial_scale: Scalars
+) -> Vectors:
+    """The two-loop recursion, starting from `initial_scale` times the identity."""
+    result = gradient.clone()
+    alphas = []
+    for correction in reversed(history):
+        alpha = correction.inverse_curvature * _dot(correction.step, result)
+        result.addcmul_(alpha[:, None], correction.gradient_change, value=-1)
+        alphas.append(alpha)
+    result *= initial_scale[:, None]
+    for correction, alpha in zip(history, reversed(alphas), strict=True):
+        beta = correction.inverse_curvature * _dot(correction.gradient_change, result)
+        result.addcmul_((alpha - beta)[:, None], correction.step)
     return result
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
+def _dot(a: Vectors, b: Vectors) -> Scalars:
     return (a * b).sum(1)

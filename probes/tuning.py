@@ -1,66 +1,95 @@
 """Heads whose penalty and temperature are chosen on held-out rows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from probes.design import Design, Source, batches_of
-from probes.fitting import fit_logistic, fit_ridge
-from probes.head import LinearHead
+from probes.fitting import Penalties, fit_logistic, fit_ridge
+from probes.head import Classes, LinearHead
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 
+class TunedHead(NamedTuple):
+    head: LinearHead
+    tune_loss: float
+
+
+class _Trial(NamedTuple):
+    """How the head of one penalty does on the tuning rows."""
+
+    loss: float
+    temperature: float = 1.0
+
+
 def fit_heads(
     design: Design,
-    y: Tensor,
+    y: Float[Tensor, "row output"],
     tune: Source,
-    y_tune: Tensor,
+    y_tune: Float[Tensor, "tune_row output"],
     *,
-    classes: list[Any] | None,
-    penalties: Sequence[float] | Tensor = PENALTIES,
+    classes: Classes | None,
+    penalties: Sequence[float] | Penalties = PENALTIES,
     any_of: bool = False,
-) -> list[tuple[LinearHead, float]]:
-    """For each layer the head with the least tuning loss, and that loss.
+) -> list[TunedHead]:
+    """For each layer, the head with the least tuning loss.
 
-    Targets are probabilities [row, class], or values [row, 1] if `classes` is None.
+    Targets are class probabilities, or one column of values if `classes` is None.
     """
-    grid = torch.as_tensor(penalties, dtype=torch.float32).expand(len(design.mean), -1)
+    n_layers = len(design.mean)
+    grid = torch.as_tensor(penalties, dtype=torch.float32).expand(n_layers, -1)
     if classes is None:
         weight, bias = fit_ridge(design, y, grid)
     else:
         weight, bias = fit_logistic(design, y, grid, any_of=any_of)
-    parts = [torch.einsum("lnd,lpkd->lpnk", x, weight) for x in batches_of(tune)]
+    products = [torch.einsum("lnd,lpkd->lpnk", x, weight) for x in batches_of(tune)]
+    outputs: Float[Tensor, "layer penalty row output"] = torch.cat(products, 2) + bias[:, :, None]
+
     heads = []
-    for layer, outputs in enumerate(torch.cat(parts, dim=2) + bias[:, :, None]):
+    for layer in range(n_layers):
         if classes is None:
-            trials = [(float((own - y_tune).square().mean()), 1.0) for own in outputs]
+            trials = [_Trial(float((values - y_tune).square().mean())) for values in outputs[layer]]
         else:
-            trials = [_tempered(own, y_tune, any_of) for own in outputs]
-        best = int(np.argmin([loss for loss, _ in trials]))
-        own = weight[layer, best].clone(), bias[layer, best].clone()
-        penalty = float(f"{grid[layer, best]:.6g}")
-        heads.append((LinearHead(*own, classes, trials[best][1], penalty), trials[best][0]))
+            trials = [_best_temperature(logits, y_tune, any_of) for logits in outputs[layer]]
+        best = int(np.argmin([trial.loss for trial in trials]))
+        head = LinearHead(
+            weight[layer, best].clone(),
+            bias[layer, best].clone(),
+            classes,
+            temperature=trials[best].temperature,
+            penalty=float(f"{grid[layer, best]:.6g}"),  # 0.1, not float32's 0.10000000149
+        )
+        heads.append(TunedHead(head, trials[best].loss))
     return heads
 
 
-def log_loss(logits: Tensor, y: Tensor, *, any_of: bool = False) -> Tensor:
+def log_loss(
+    logits: Float[Tensor, "row class"], y: Float[Tensor, "row class"], *, any_of: bool = False
+) -> Float[Tensor, ""]:
     """The mean loss that `fit_logistic` minimises, without its penalty."""
     log_p = logits.log_softmax(1)
-    return -((log_p + (y > 0).log()).logsumexp(1) if any_of else (log_p * y).sum(1)).mean()
+    if any_of:
+        log_p_good = log_p + (y > 0).log()
+        return -log_p_good.logsumexp(1).mean()
+    return -(log_p * y).sum(1).mean()
 
 
-def _tempered(logits: Tensor, y: Tensor, any_of: bool) -> tuple[float, float]:
-    """The least log loss at a temperature from 1/5 to 10, and that temperature."""
-    known = y.sum(1) > 0
-    logits, y = logits[known], y[known]
-    found = minimize_scalar(
-        lambda log_t: float(log_loss(logits / np.exp(log_t), y, any_of=any_of)),
-        bounds=np.log([0.2, 10]),
-        options={"xatol": 0.01},
-    )
-    return float(found.fun), float(np.exp(found.x))
+def _best_temperature(
+    logits: Float[Tensor, "row class"], y: Float[Tensor, "row class"], any_of: bool
+) -> _Trial:
+    """The temperature from 1/5 to 10 with the least log loss."""
+    has_known_class = y.sum(1) > 0
+    logits = logits[has_known_class]
+    y = y[has_known_class]
+
+    def loss(log_temperature: float) -> float:
+        return float(log_loss(logits / np.exp(log_temperature), y, any_of=any_of))
+
+    minimum = minimize_scalar(loss, bounds=np.log([0.2, 10]), options={"xatol": 0.01})
+    return _Trial(float(minimum.fun), float(np.exp(minimum.x)))
