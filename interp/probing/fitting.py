@@ -2,46 +2,55 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import combinations
-from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from interp.cache.reading import Cache, open_cache
 from interp.display import as_text
-from interp.errors import InputError, listed
-from interp.layers import Layer, choose_layers, depth
-from interp.probing import baselines as plain
+from interp.errors import InputError
+from interp.layers import Layer, Layers, choose_layers, depth
 from interp.probing import targets
+from interp.probing.baselines import control_tasks, scores_without_a_model
 from interp.probing.heads import Head, source_of
+from interp.probing.splits import Split, checked_split, default_split
 from interp.probing.targets import Labelled
-from probes import Design, LinearHead, fit_heads
-from probes.design import Source, batches_of
+from interp.probing.tasks import Fit, Task
+from probes import Design
+from probes.design import EXACT_WIDTH, Source
 from probes.tuning import PENALTIES
 
 MEMORY_BYTES = 2**30
-"""A layer's training rows are held in memory up to this size, and streamed beyond it."""
+"""A layer's rows are held in memory up to this size, and streamed beyond it."""
 _TOGETHER_BYTES = 24 * 2**20
-_SPLITS = {"training": "train", "val": "tune", "valid": "tune", "validation": "tune", "dev": "tune"}
+"""Layers are fitted together while their training rows and eigenvectors fit in this size."""
 
 
 @dataclass(frozen=True)
 class Probes:
+    """A head for each layer, and how well each does."""
+
     curve: pd.DataFrame
-    """A line for each layer: the test score with its interval, and the baselines."""
+    """A row for each layer: the test score with its interval, and the baselines."""
     heads: dict[Layer, Head]
     best: Head
     """The head with the least loss on the tuning groups. Test rows have no say."""
-    split: tuple[Cache, Cache, Cache] = field(repr=False)
+    split: Split[Cache] = field(repr=False)
 
     def __repr__(self) -> str:
         return f"{as_text(self.curve)}\nChosen on tuning groups: {self.best}"
+
+
+@dataclass(frozen=True)
+class _LayerFit:
+    layer: Layer
+    probe: Fit
+    controls: dict[str, Fit]
+    """The same features and penalty, fitted to meaningless targets."""
 
 
 def fit_probes(
@@ -49,7 +58,7 @@ def fit_probes(
     target: str,
     *,
     split: Sequence[Cache] | None = None,
-    layers: Any = None,
+    layers: Layers = None,
     pool: str | None = None,
     task: str = "auto",
     any_of: bool = False,
@@ -67,120 +76,97 @@ def fit_probes(
     floats, and for integers of over 20 values.
     """
     cache = open_cache(cache)
-    chosen, whole = choose_layers(layers, cache.layers), targets.labelled(cache, target, pool)
-    caches = _checked(split or default_split(whole.cache.select(whole.table["id"].unique()), seed))
-    parts = [targets.labelled(part, whole.target, pool) for part in caches]
-    classes = targets.find_classes(parts[0], task)
-    fit = _Fit(parts, [targets.encode(part.values, classes) for part in parts], classes, any_of)
-    if classes and not fit.y[1].any():
+    chosen_layers = choose_layers(layers, cache.layers)
+    all_rows = targets.labelled(cache, target, pool)
+    if not split:
+        labelled_examples = all_rows.cache.select(all_rows.table["id"].unique())
+        split = default_split(labelled_examples, seed)
+    caches = checked_split(split)
+
+    rows = caches.map(lambda part: targets.labelled(part, all_rows.target, pool))
+    classes = targets.find_classes(rows.train, task)
+    y = rows.map(lambda part: targets.encode(part.values, classes))
+    probe_task = Task(rows, y, classes, any_of)
+    if classes:
+        _check_held_out_classes(probe_task, target)
+
+    controls = control_tasks(probe_task, seed) if baselines else {}
+    layer_batches = _layer_batches(chosen_layers, probe_task)
+    hide_progress = not progress or len(layer_batches) == 1
+    fits = []
+    for batch in tqdm(layer_batches, "Probing", disable=hide_progress, delay=1):
+        fits += _fit_layers(batch, probe_task, controls, penalties)
+
+    baseline_scores = scores_without_a_model(probe_task, penalties) if baselines else {}
+    curve = _curve(fits, baseline_scores, cache.info["n_layers"])
+    curve = curve.assign(target=all_rows.target, metric="accuracy" if classes else "R²")
+    heads = {fit.layer: _head(fit, rows.train) for fit in fits}
+    best_layer = chosen_layers[curve["tune_loss"].argmin()]
+    return Probes(curve, heads, heads[best_layer], caches)
+
+
+def _check_held_out_classes(task: Task, target: str) -> None:
+    if not task.y.tune.any():
         raise InputError(f"No tuning row has a class of {target!r} that training saw. Add groups.")
-    if classes and len({str(value) for value in parts[2].values}) == 1:
-        warnings.warn(f"All test rows have the same {target}, so scores say little.", stacklevel=2)
-    decoys = _decoys(fit, seed) if baselines else {}
-    layer_bytes = 4 * len(fit.y[0]) * parts[0].width
-    step = max(1, _TOGETHER_BYTES // (layer_bytes + 4 * min(parts[0].width, 1024) ** 2))
-    lines, heads = [], {}
-    starts = range(0, len(chosen), step)
-    for start in tqdm(starts, "Probing", disable=not progress or len(starts) == 1, delay=1):
-        own = chosen[start : start + step]
-        sources: list[Source] = [partial(part.batches, own) for part in parts]
-        if 4 * sum(map(len, fit.y)) * parts[0].width <= MEMORY_BYTES:
-            sources = [torch.cat([*batches_of(source)], dim=1) for source in sources]
-        design = Design(sources[0])
-        fitted = fit.run(design, sources, fit.y, penalties)
-        same = torch.tensor([[head.penalty] for head, _, _ in fitted])
-        others = {name: fit.run(design, sources, y, same) for name, y in decoys.items()}
-        for index, (layer, (head, loss, found)) in enumerate(zip(own, fitted, strict=True)):
-            heads[layer] = Head(**vars(replace(head, source=source_of(parts[0], layer))))
-            line: dict[str, Any] = {
-                "layer": depth(layer, cache.info["n_layers"]),
-                "normed": layer == "final",
-            }
-            line |= dict(zip(("score", "low", "high"), found, strict=True))
-            line |= {name: runs[index][2][0] for name, runs in others.items()}
-            lines.append(line | {"tune_loss": loss, "penalty": head.penalty})
-    curve = pd.DataFrame(lines).assign(**_flat_baselines(fit, penalties) if baselines else {})
+    if len({str(value) for value in task.rows.test.values}) == 1:
+        warnings.warn(f"All test rows have the same {target}, so scores say little.", stacklevel=3)
+
+
+def _layer_batches(layers: list[Layer], task: Task) -> list[list[Layer]]:
+    """The layers that are fitted together."""
+    width = task.rows.train.width
+    n_floats = len(task.y.train) * width + min(width, EXACT_WIDTH) ** 2
+    n_together = max(1, _TOGETHER_BYTES // (n_floats * torch.float32.itemsize))
+    return [layers[start : start + n_together] for start in range(0, len(layers), n_together)]
+
+
+def _activations(layers: list[Layer], task: Task) -> Split[Source]:
+    """In memory if they fit, or else as functions that read them anew for each pass."""
+    n_floats = sum(len(y) for y in task.y) * task.rows.train.width
+    if n_floats * torch.float32.itemsize <= MEMORY_BYTES:
+        return task.rows.map(lambda part: torch.cat(list(part.batches(layers)), dim=1))
+    return task.rows.map(lambda part: partial(part.batches, layers))
+
+
+def _fit_layers(
+    layers: list[Layer], task: Task, controls: Mapping[str, Task], penalties: Sequence[float]
+) -> list[_LayerFit]:
+    x = _activations(layers, task)
+    design = Design(x.train)
+    probes = task.fit(design, x, penalties)
+    chosen_penalties = torch.tensor([[probe.head.penalty] for probe in probes])
+    control_fits = {
+        name: control.fit(design, x, chosen_penalties) for name, control in controls.items()
+    }
+    return [
+        _LayerFit(layer, probes[index], {name: fits[index] for name, fits in control_fits.items()})
+        for index, layer in enumerate(layers)
+    ]
+
+
+def _head(fit: _LayerFit, train: Labelled) -> Head:
+    with_source = replace(fit.probe.head, source=source_of(train, fit.layer))
+    return Head(**vars(with_source))
+
+
+def _curve(
+    fits: list[_LayerFit], baseline_scores: Mapping[str, float], n_layers: int
+) -> pd.DataFrame:
+    rows = [
+        {
+            "layer": depth(fit.layer, n_layers),
+            "normed": fit.layer == "final",
+            "score": fit.probe.test.value,
+            "low": fit.probe.test.low,
+            "high": fit.probe.test.high,
+            **{name: control.test.value for name, control in fit.controls.items()},
+            "tune_loss": fit.probe.tune_loss,
+            "penalty": fit.probe.head.penalty,
+            **baseline_scores,
+        }
+        for fit in fits
+    ]
+    curve = pd.DataFrame(rows)
     if "control" in curve:
         curve["selectivity"] = curve["score"] - curve["control"]
-    curve = curve.assign(target=whole.target, metric="accuracy" if classes else "R²")
-    return Probes(curve, heads, heads[chosen[curve["tune_loss"].argmin()]], caches)
-
-
-@dataclass(frozen=True)
-class _Fit:
-    parts: list[Labelled]
-    y: list[Tensor]
-    classes: list[Any] | None
-    any_of: bool
-
-    def run(
-        self, design: Design, x: Sequence[Source], y: Sequence[Tensor], penalties: Any
-    ) -> list[tuple[LinearHead, float, tuple[float, float, float]]]:
-        """For each layer: the head, its tuning loss, and its test score."""
-        options = {"classes": self.classes, "penalties": penalties, "any_of": self.any_of}
-        fitted = fit_heads(design, y[0], x[1], y[1], **options)
-        outputs = [[head(own[n]) for n, (head, _) in enumerate(fitted)] for own in batches_of(x[2])]
-        joined = map(torch.cat, zip(*outputs, strict=True))
-        return [(*found, self.score(own, y[2])) for found, own in zip(fitted, joined, strict=True)]
-
-    def score(self, outputs: Tensor, y: Tensor) -> tuple[float, float, float]:
-        groups = self.parts[2].table["group"].to_numpy()
-        return targets.score(outputs, y, groups, classify=self.classes is not None)
-
-
-def _decoys(fit: _Fit, seed: int) -> dict[str, list[Tensor]]:
-    """Targets that the same features, at the same penalty, are also fitted to."""
-    order = torch.randperm(len(fit.y[0]), generator=torch.Generator().manual_seed(seed))
-    control = plain.control_targets(fit.parts, fit.y[0], seed)
-    return {"shuffled": [fit.y[0][order], *fit.y[1:]]} | ({"control": control} if control else {})
-
-
-def _flat_baselines(fit: _Fit, penalties: Sequence[float]) -> dict[str, float]:
-    constant = (fit.y[0] > 0 if fit.classes else fit.y[0]).float().mean(0)
-    found = {"majority": fit.score(constant.expand(len(fit.y[2]), -1), fit.y[2])[0]}
-    for name, make in (("position", plain.position_features), ("pixels", plain.pixel_features)):
-        if features := make(fit.parts):
-            x = [own[None] for own in features]
-            found[name] = fit.run(Design(x[0]), x, fit.y, penalties)[0][2][0]
-    return found
-
-
-def split_name(labels: dict[str, Any]) -> str | None:
-    name = labels.get("split")
-    return None if name is None else _SPLITS.get(str(name).lower(), str(name).lower())
-
-
-def default_split(cache: Cache, seed: int) -> list[Cache]:
-    """(train, tune, test). Without rows labelled for tuning, a quarter of training serves."""
-    names = {split_name(record.labels) for record in cache.examples}
-    if names == {None}:
-        return cache.split(0.6, 0.2, 0.2, seed=seed)
-    if not {"train", "test"} <= names <= {"train", "tune", "calibration", "test"}:
-        raise InputError(
-            f"The label 'split' has {listed(names)}. It needs train and test, and may have tune "
-            "and calibration. Rename the label if it means something else."
-        )
-    train, tune, test = (
-        cache.select([r.id for r in cache.examples if split_name(r.labels) == name])
-        for name in ("train", "tune", "test")
-    )
-    return [train, tune, test] if len(tune) else [*train.split(0.75, 0.25, seed=seed), test]
-
-
-def _checked(split: Sequence[Cache]) -> tuple[Cache, Cache, Cache]:
-    if len(split) != 3 or not all(map(len, split)):
-        raise InputError("A split is three caches with examples in them: train, tune and test.")
-    for a, b in combinations(split, 2):
-        if a.settings["weights"] != b.settings["weights"]:
-            raise InputError("The parts of the split come from different models.")
-        check_apart(a, b)
-    return split[0], split[1], split[2]
-
-
-def check_apart(a: Cache, b: Cache) -> None:
-    if shared := {r.group for r in a.examples} & {r.group for r in b.examples}:
-        first = next(record for record in b.examples if record.group in shared)
-        raise InputError(
-            f"The group of example {first.id!r} is in two parts of the split, which would leak. "
-            "Keep each group, and each repeated input, in one part."
-        )
+    return curve

@@ -12,8 +12,9 @@ from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.layers import depth
 from interp.probing import targets
-from interp.probing.fitting import Probes, check_apart
+from interp.probing.fitting import Probes
 from interp.probing.heads import Head
+from interp.probing.splits import check_apart
 from probes import Certificate, Gate, Readouts, certify
 
 VERSION = 1
@@ -21,6 +22,8 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class EarlyExit:
+    """Heads at several depths, and the gate that decides which of them answers."""
+
     heads: Sequence[Head]
     """From the shallowest to the one at full depth."""
     gate: Gate
@@ -31,24 +34,26 @@ class EarlyExit:
         return f"EarlyExit(layers {layers}, {self.gate})\n{self.certificate or 'Not certified.'}"
 
     def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write gate.json, and a folder for each head."""
         for number, head in enumerate(self.heads):
             head.save(Path(folder, f"head-{number}"))
-        certificate = self.certificate and asdict(self.certificate)
-        fields = {"version": VERSION, "n_heads": len(self.heads), "gate": asdict(self.gate)}
-        Path(folder, "gate.json").write_text(
-            json.dumps(fields | {"certificate": certificate}, indent=1)
-        )
+        fields = {
+            "version": VERSION,
+            "n_heads": len(self.heads),
+            "gate": asdict(self.gate),
+            "certificate": asdict(self.certificate) if self.certificate else None,
+        }
+        Path(folder, "gate.json").write_text(json.dumps(fields, indent=1))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "EarlyExit":
         try:
             fields = json.loads(Path(folder, "gate.json").read_bytes())
-            if fields["version"] != VERSION:
-                raise ValueError(
-                    f"its format is {fields['version']}, and this release reads {VERSION}"
-                )
+            version = fields["version"]
+            if version != VERSION:
+                raise ValueError(f"its format is {version}, and this release reads {VERSION}")
             heads = [Head.load(Path(folder, f"head-{n}")) for n in range(fields["n_heads"])]
-            certificate = fields["certificate"] and Certificate(**fields["certificate"])
+            certificate = Certificate(**fields["certificate"]) if fields["certificate"] else None
             return cls(heads, Gate(**fields["gate"]), certificate)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{folder} does not hold a readable gate: {error}.") from None
@@ -64,21 +69,25 @@ def certify_gate(
     drawn like those to come. If no gate passes, the result runs at full depth and says why.
     """
     heads = exit_heads(probes.heads.values())
-    train, tune, _ = probes.split
-    for used in (train, tune):
-        check_apart(used, calibration)
+    check_apart(probes.split.train, calibration)
+    check_apart(probes.split.tune, calibration)
     if calibration.settings["dtype"] != heads[0].source["dtype"]:
         raise InputError(
             "A gate is certified in the dtype of its heads. Capture both in one dtype."
         )
-    both = readouts(heads, tune), readouts(heads, calibration)
-    return EarlyExit(heads, *certify(*both, risk=risk, confidence=confidence))
+    gate, certificate = certify(
+        readouts(heads, probes.split.tune),
+        readouts(heads, calibration),
+        risk=risk,
+        confidence=confidence,
+    )
+    return EarlyExit(heads, gate, certificate)
 
 
 def exit_heads(heads: Iterable[Head]) -> list[Head]:
     """One head for each depth above zero, ending at full depth, where the normed state wins."""
-    by_depth = {depth(head.layer, head.source["n_layers"]): head for head in heads}
-    chosen = [head for blocks, head in sorted(by_depth.items()) if blocks]
+    by_depth = {_depth(head): head for head in heads}
+    chosen = [by_depth[n_blocks] for n_blocks in sorted(by_depth) if n_blocks > 0]
     if len(chosen) < 2 or max(by_depth) != chosen[0].source["n_layers"]:
         raise InputError("Early exit needs a head at the layer 'final', and one or more before it.")
     if chosen[0].classes is None or chosen[0].source["site"] != "residual":
@@ -88,15 +97,20 @@ def exit_heads(heads: Iterable[Head]) -> list[Head]:
 
 def readouts(heads: Sequence[Head], cache: Cache) -> Readouts:
     """What each head says about a cache's examples, and which answers are right."""
-    rows = targets.labelled(cache, heads[0].source["target"], heads[0].source["pool"])
+    first = heads[0]
+    rows = targets.labelled(cache, first.source["target"], first.source["pool"])
     if rows.table["id"].tolist() != [record.id for record in cache.examples]:
         raise InputError(
             "A gate needs one labelled row for each example. Capture the last token, or fit "
             "the probes with pool='mean' or pool='concat'."
         )
     return Readouts(
-        torch.stack([head.outputs(cache) for head in heads]),
-        rows.encoded_for(heads[0].classes) > 0,
-        [record.group for record in cache.examples],
-        [depth(head.layer, head.source["n_layers"]) for head in heads],
+        probabilities=torch.stack([head.outputs(cache) for head in heads]),
+        correct=rows.encoded_for(first.classes) > 0,
+        groups=[record.group for record in cache.examples],
+        depths=[_depth(head) for head in heads],
     )
+
+
+def _depth(head: Head) -> int:
+    return depth(head.layer, head.source["n_layers"])

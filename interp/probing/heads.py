@@ -1,18 +1,24 @@
 """A linear head that remembers which model, layer and rows it was fitted on."""
 
 import warnings
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.layers import Layer
 from interp.probing import targets
-from probes import LinearHead
+from interp.probing.targets import Labelled, Targets
+from interp.text import Json
+from probes import LinearHead, metrics
+from probes.intervals import RowWeights
+
+_CHUNK_ROWS = 2**14
 
 
 class Head(LinearHead):
@@ -30,14 +36,17 @@ class Head(LinearHead):
 
     def outputs(
         self, cache: Cache, *, layer: Layer | None = None, transfer: bool = False
-    ) -> Tensor:
+    ) -> Float[Tensor, "row output"]:
         """Probabilities or values for every row of `cache.table(pool=head.source["pool"])`."""
-        cache, layer = self._checked(cache, layer, transfer)
+        layer = self.layer if layer is None else layer
+        if not transfer:
+            self._check_source(cache, layer)
+        cache = cache.at(self.source["site"])
         pool = self.source["pool"]
-        usable = cache.select(lambda record: bool(record.regions) or pool != "regions")
-        return torch.cat(
-            [self._on(part.vectors(layer, pool=pool)) for part in usable.chunks(2**14)]
-        )
+        if pool == "regions":
+            cache = targets.examples_with_regions(cache)
+        chunks = cache.chunks(_CHUNK_ROWS)
+        return torch.cat([self._apply(chunk.vectors(layer, pool=pool)) for chunk in chunks])
 
     def score(
         self,
@@ -54,57 +63,80 @@ class Head(LinearHead):
         regions, each example weighs the same. Another model or layer needs `transfer=True`.
         If `strict`, it is an error when over a tenth of the labels are classes that it lacks.
         """
-        cache, layer = self._checked(cache, layer, transfer)
+        layer = self.layer if layer is None else layer
+        if not transfer:
+            self._check_source(cache, layer)
+        cache = cache.at(self.source["site"])
         rows = targets.labelled(cache, target or self.source["target"], self.source["pool"])
-        y, classify = rows.encoded_for(self.classes, strict=strict), self.classes is not None
-        outputs = torch.cat([self._on(x[0]) for x in rows.batches([layer])])
-        groups, sizes = rows.table["group"].to_numpy(), rows.table.groupby("id", sort=False).size()
-        lengths, firsts = (
-            torch.tensor(sizes.to_numpy()),
-            np.cumsum(sizes.to_numpy()) - sizes.to_numpy(),
-        )
-        levels = {"row": (outputs, y, groups, None)}
-        if any(rows.target in record.region_labels for record in rows.cache.examples):
-            levels["example"] = outputs, y, groups, np.repeat(1 / sizes.to_numpy(), sizes)  # type: ignore[assignment]
-        else:
-            means = torch.segment_reduce(outputs, "mean", lengths=lengths)
-            levels["example"] = means, y[firsts], groups[firsts], None
-        lines = []
-        for by, (own, truth, group, weights) in levels.items():
-            found = targets.score(own, truth, group, classify=classify, weights=weights)
-            line: dict[str, Any] = {"by": by, "n": len(y) if by == "row" else len(sizes)}
-            line.update(zip(("accuracy" if classify else "r2", "low", "high"), found, strict=True))
-            lines.append(line | ({"auroc": targets.auroc(own, truth, weights)} if classify else {}))
-        return pd.DataFrame(lines).set_index("by")
+        y = rows.encoded_for(self.classes, strict=strict)
+        outputs = torch.cat([self._apply(x) for (x,) in rows.batches([layer])])
 
-    def _on(self, x: Tensor) -> Tensor:
-        if x.shape[1] != self.weight.shape[1]:
-            raise InputError(
-                f"The head takes rows of width {self.weight.shape[1]}, not {x.shape[1]}."
-            )
+        by_row = _Predictions(outputs, y, rows.groups)
+        by_example = _by_example(by_row, rows)
+        classify = self.classes is not None
+        table = [
+            {"by": "row", "n": len(y), **by_row.scores(classify)},
+            {"by": "example", "n": rows.table["id"].nunique(), **by_example.scores(classify)},
+        ]
+        return pd.DataFrame(table).set_index("by")
+
+    def _apply(self, x: Float[Tensor, "row d"]) -> Float[Tensor, "row output"]:
+        width = self.weight.shape[1]
+        if x.shape[1] != width:
+            raise InputError(f"The head takes rows of width {width}, not {x.shape[1]}.")
         return self(x)
 
-    def _checked(self, cache: Cache, layer: Layer | None, transfer: bool) -> tuple[Cache, Layer]:
-        if not transfer and cache.settings["weights"] != self.source["weights"]:
+    def _check_source(self, cache: Cache, layer: Layer) -> None:
+        """Refuse another model or layer, and warn of other tokens."""
+        weights = cache.settings["weights"]
+        tokens = cache.settings["tokens"]
+        if weights != self.source["weights"]:
             raise InputError(
                 f"The head was fitted on other weights ({self.source['model']}, "
                 f"{self.source['weights']:.8}) than this cache's ({cache.model_name}, "
-                f"{cache.settings['weights']:.8}). Pass transfer=True to apply it anyway."
+                f"{weights:.8}). Pass transfer=True to apply it anyway."
             )
-        if not transfer and layer not in (None, self.layer):
+        if layer != self.layer:
             raise InputError(
                 f"The head was fitted at layer {self.layer}, not {layer}. "
                 "Pass transfer=True to apply it anyway."
             )
-        if not transfer and (tokens := cache.settings["tokens"]) != self.source["tokens"]:
-            fitted = self.source["tokens"]
+        if tokens != self.source["tokens"]:
             warnings.warn(
-                f"The head was fitted on the tokens {fitted!r}, not {tokens!r}.", stacklevel=3
+                f"The head was fitted on the tokens {self.source['tokens']!r}, not {tokens!r}.",
+                stacklevel=3,
             )
-        return cache.at(self.source["site"]), self.layer if layer is None else layer
 
 
-def source_of(rows: targets.Labelled, layer: Layer) -> dict[str, Any]:
+@dataclass(frozen=True)
+class _Predictions:
+    outputs: Float[Tensor, "row output"]
+    y: Targets
+    groups: Shaped[np.ndarray, " row"]
+    weights: RowWeights | None = None
+
+    def scores(self, classify: bool) -> dict[str, float]:
+        score = metrics.score(
+            self.outputs, self.y, self.groups, classify=classify, weights=self.weights
+        )
+        if not classify:
+            return {"r2": score.value, "low": score.low, "high": score.high}
+        auroc = metrics.auroc(self.outputs, self.y, self.weights)
+        return {"accuracy": score.value, "low": score.low, "high": score.high, "auroc": auroc}
+
+
+def _by_example(by_row: _Predictions, rows: Labelled) -> _Predictions:
+    """The predictions with each example counting once. An example's rows are consecutive."""
+    n_rows = rows.table.groupby("id", sort=False).size().to_numpy()
+    if any(rows.target in record.region_labels for record in rows.cache.examples):
+        return replace(by_row, weights=np.repeat(1 / n_rows, n_rows))
+    means = torch.segment_reduce(by_row.outputs, "mean", lengths=torch.tensor(n_rows))
+    first_rows = np.cumsum(n_rows) - n_rows
+    return _Predictions(means, by_row.y[first_rows], by_row.groups[first_rows])
+
+
+def source_of(rows: Labelled, layer: Layer) -> dict[str, Json]:
+    """What a head that is fitted on these rows keeps as its `source`."""
     cache = rows.cache
     return {
         "target": rows.target,
@@ -112,7 +144,10 @@ def source_of(rows: targets.Labelled, layer: Layer) -> dict[str, Any]:
         "site": cache.site,
         "pool": rows.pool,
         "stored_pool": cache.settings["pool"],
-        **{name: cache.settings[name] for name in ("weights", "dtype", "tokens", "preprocessing")},
+        "weights": cache.settings["weights"],
+        "dtype": cache.settings["dtype"],
+        "tokens": cache.settings["tokens"],
+        "preprocessing": cache.settings["preprocessing"],
         "model": cache.model_name,
         "n_layers": cache.info["n_layers"],
     }
