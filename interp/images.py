@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -12,6 +12,8 @@ from interp.errors import InputError, first_line
 
 ImageSource = str | os.PathLike[str] | Image.Image
 PREVIEW_EDGE = 640
+_SIDEWAYS = (5, 6, 7, 8)
+"""The EXIF orientations that swap width and height."""
 
 
 def open_image(source: ImageSource, *, background: str = "white") -> Image.Image:
@@ -23,18 +25,22 @@ def open_image(source: ImageSource, *, background: str = "white") -> Image.Image
 def image_size(source: ImageSource) -> tuple[int, int]:
     """(width, height) when upright."""
     with _opened(source) as image:
-        sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
         # Pillow reports a TIFF's size upright already.
-        return image.size[::-1] if sideways and image.format != "TIFF" else image.size
+        if orientation in _SIDEWAYS and image.format != "TIFF":
+            return image.height, image.width
+        return image.size
 
 
 @contextmanager
 def _opened(source: ImageSource) -> Iterator[Image.Image]:
+    """Pillow decodes lazily, so errors inside the block are the image's too."""
     try:
-        with (
-            nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as image
-        ):
-            yield image
+        if isinstance(source, Image.Image):
+            yield source
+        else:
+            with Image.open(source) as image:
+                yield image
     except FileNotFoundError:
         raise InputError(f"The image {source} does not exist. Check the path.") from None
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
@@ -51,9 +57,8 @@ def _as_rgb(image: Image.Image, background: str) -> Image.Image:
             "Scale it to 8 or 16 bits."
         )
     if image.has_transparency_data:
-        image = Image.alpha_composite(
-            Image.new("RGBA", image.size, background), image.convert("RGBA")
-        )
+        canvas = Image.new("RGBA", image.size, background)
+        image = Image.alpha_composite(canvas, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
