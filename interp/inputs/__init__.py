@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import pandas as pd
 from PIL import Image
@@ -13,9 +14,15 @@ from interp.errors import InputError, about
 from interp.examples import Example
 from interp.images import ImageSource, open_image
 from interp.inputs import files
-from interp.inputs.rows import Options, Row, to_example
+from interp.inputs.rows import Options, to_example
+from interp.text import Row
 
-Inputs: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Example | Iterable[Any]
+_Item: TypeAlias = Example | Mapping[str, object] | str
+"""An example, a dict of its fields and labels, or a prompt."""
+_InMemory: TypeAlias = pd.DataFrame | Example | Iterable[_Item]
+Inputs: TypeAlias = str | os.PathLike[str] | _InMemory
+_N_UNSPOOLED = 256
+"""The images of this many examples stay in memory, even with a spool."""
 
 
 def read_examples(
@@ -37,40 +44,63 @@ def read_examples(
     With `spool`, a folder, a generator's images wait there rather than in memory.
     """
     is_path = isinstance(source, str | os.PathLike)
-    base = Path(images) if images else Path(source).parent if is_path else Path()  # type: ignore[arg-type]
+    base = _image_folder(source, images)
     options = Options(dict(columns or {}), prompt, grid, base, masks, chat)
-    rows = files.read_path(Path(source), options) if is_path else _rows(source)  # type: ignore[arg-type]
-    found: dict[str, Example] = {}
-    names = count()
-
-    def spooled(image: ImageSource) -> ImageSource:
-        if not isinstance(image, Image.Image):
-            return image
-        if spool is None or len(found) < 256:
-            return open_image(image)  # a copy: a generator may reuse or close its image
-        open_image(image).save(path := spool / f"{next(names)}.png", compress_level=1)
-        return path
-
-    for index, (origin, row) in enumerate(rows):
-        with about(origin):
-            example = to_example(row, index, origin, options)
-            if example.id in found:
-                first = found[example.id].origin or "an earlier row"
+    spool_files = None if spool is None else (spool / f"{number}.png" for number in count())
+    examples: dict[str, Example] = {}
+    for index, row in enumerate(_rows(source, options)):
+        with about(row.origin):
+            example = to_example(row, index, options)
+            if example.id in examples:
+                first = examples[example.id].origin or "an earlier row"
                 raise InputError(f"The id {example.id!r} is also that of {first}. Ids must differ.")
-        found[example.id] = (
-            example if isinstance(source, Sequence) else example.with_images(spooled)
-        )
-    if not found:
+        if not isinstance(source, Sequence):
+            free_files = spool_files if len(examples) >= _N_UNSPOOLED else None
+            example = example.with_images(partial(_copy_image, free_files))
+        examples[example.id] = example
+    if not examples:
         raise InputError(f"There are no examples in {source if is_path else 'the input'}.")
-    return list(found.values())
+    return list(examples.values())
 
 
-def _rows(source: Any) -> Iterator[Row]:
+def _image_folder(source: Inputs, images: str | os.PathLike[str] | None) -> Path:
+    if images:
+        return Path(images)
+    if isinstance(source, str | os.PathLike):
+        return Path(source).parent
+    return Path()
+
+
+def _rows(source: Inputs, options: Options) -> Iterator[Row]:
+    if isinstance(source, str | os.PathLike):
+        return files.read_path(Path(source), options)
+    return (Row(f"row {index}", item) for index, item in enumerate(_items(source)))
+
+
+def _items(source: _InMemory) -> Iterable[_Item]:
     if isinstance(source, pd.DataFrame):
-        if source.columns.has_duplicates:
-            raise InputError("The table has two columns of the same name. Rename one.")
-        table = source.reset_index() if source.index.name == "id" and "id" not in source else source
-        source = table.astype(object).where(table.notna(), None).to_dict("records")
+        return _table_rows(source)
     if isinstance(source, Example | Mapping):
-        source = [source]
-    return ((f"row {index}", row) for index, row in enumerate(source))
+        return [source]
+    return source
+
+
+def _table_rows(table: pd.DataFrame) -> list[dict[str, object]]:
+    """With None for every kind of missing value. An index named "id" counts as a column."""
+    if table.columns.has_duplicates:
+        raise InputError("The table has two columns of the same name. Rename one.")
+    if table.index.name == "id" and "id" not in table:
+        table = table.reset_index()
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
+def _copy_image(free_files: Iterator[Path] | None, image: ImageSource) -> ImageSource:
+    """A copy in the next free file, or else in memory: a generator may reuse or close its image."""
+    if not isinstance(image, Image.Image):
+        return image
+    copy = open_image(image)
+    if free_files is None:
+        return copy
+    path = next(free_files)
+    copy.save(path, compress_level=1)
+    return path

@@ -4,65 +4,128 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import NotRequired, TypedDict, TypeGuard
 
 from interp.errors import InputError, about
-from interp.geometry import LazyMasks
+from interp.geometry import LazyMasks, Mask
 from interp.images import image_size
-from interp.inputs.rows import Options, Row
+from interp.inputs.fields import Fields
+from interp.inputs.rows import Options
+from interp.text import Row
 
 
-def read_coco(path: Path, content: dict[str, Any], options: Options) -> Iterator[Row]:
+class _RunLengths(TypedDict):
+    size: list[int]
+    counts: list[int] | str
+    """As text when compressed."""
+
+
+_Polygons = list[list[float]]
+_Segmentation = _Polygons | _RunLengths
+
+
+class _Annotation(TypedDict):
+    image_id: int
+    category_id: int
+    bbox: list[float]
+    """(x, y, width, height)"""
+    segmentation: NotRequired[_Segmentation]
+
+
+class _Image(TypedDict):
+    id: int
+    file_name: str
+    width: NotRequired[int]
+    height: NotRequired[int]
+
+
+class _Category(TypedDict):
+    id: int
+    name: str
+
+
+class Coco(TypedDict):
+    """The parts of a COCO file that are read."""
+
+    images: list[_Image]
+    annotations: list[_Annotation]
+    categories: NotRequired[list[_Category]]
+
+
+def is_coco(content: object) -> TypeGuard[Coco]:
+    """By its top-level keys alone. `read_coco` reports any fault below them."""
+    return isinstance(content, dict) and "images" in content and "annotations" in content
+
+
+def read_coco(path: Path, content: Coco, options: Options) -> Iterator[Row]:
     try:
-        names = {category["id"]: category["name"] for category in content.get("categories", ())}
-        annotations = defaultdict(list)
-        for annotation in content["annotations"]:
-            annotations[annotation["image_id"]].append(annotation)
-        if unknown := annotations.keys() - {image["id"] for image in content["images"]}:
-            raise InputError(f"{path.name} annotates image {unknown.pop()!r} but does not list it.")
-        for image in content["images"]:
-            where = f"{path.name} image {image['id']}"
-            with about(where):
-                row = _row(image, annotations[image["id"]], names, options)
-            yield where, row
+        yield from _rows(path, content, options)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path.name} is not in COCO's form: {error!r}.") from None
 
 
-def _row(
-    image: dict[str, Any], own: list[dict[str, Any]], names: dict[Any, str], options: Options
-) -> dict[str, Any]:
+def _rows(path: Path, content: Coco, options: Options) -> Iterator[Row]:
+    names = {category["id"]: category["name"] for category in content.get("categories", ())}
+    by_image = defaultdict(list)
+    for annotation in content["annotations"]:
+        by_image[annotation["image_id"]].append(annotation)
+    if unknown := by_image.keys() - {image["id"] for image in content["images"]}:
+        raise InputError(f"{path.name} annotates image {unknown.pop()!r} but does not list it.")
+    for image in content["images"]:
+        origin = f"{path.name} image {image['id']}"
+        with about(origin):
+            fields = _fields(image, by_image[image["id"]], names, options)
+        yield Row(origin, fields)
+
+
+def _fields(
+    image: _Image, annotations: list[_Annotation], category_names: dict[int, str], options: Options
+) -> Fields:
     file = options.base.absolute() / image["file_name"]
     width, height = image_size(file)
-    if (int(image.get("width", width)), int(image.get("height", height))) != (width, height):
+    annotated_size = int(image.get("width", width)), int(image.get("height", height))
+    if annotated_size != (width, height):
         raise InputError(
             f"It was annotated at {image['width']}x{image['height']}, but {file.name} is "
             f"{width}x{height} after EXIF rotation. Use the image that was annotated."
         )
-    row = {"id": image["id"], "image": file}
-    if not own:
-        return row
+    fields: Fields = {"id": image["id"], "image": file}
+    if not annotations:
+        return fields
     if options.masks:
-        if not all(outlines := [annotation.get("segmentation") for annotation in own]):
-            raise InputError("An annotation has no segmentation. Use its boxes instead of masks.")
-        regions: Any = LazyMasks(len(own), partial(_draw, outlines, height, width))
+        segmentations = [_segmentation(annotation) for annotation in annotations]
+        fields["regions"] = LazyMasks(
+            len(annotations), partial(_draw, segmentations, height, width)
+        )
     else:
-        regions = [(x, y, x + w, y + h) for x, y, w, h in (a["bbox"] for a in own)]
-    categories = [names.get(a["category_id"], a["category_id"]) for a in own]
-    return {**row, "regions": regions, "region_labels": {"category": categories}}
+        fields["regions"] = [_box(annotation) for annotation in annotations]
+    category_ids = [annotation["category_id"] for annotation in annotations]
+    fields["region_labels"] = {"category": [category_names.get(id, id) for id in category_ids]}
+    return fields
 
 
-def _draw(outlines: list[Any], height: int, width: int) -> list[np.ndarray]:
+def _box(annotation: _Annotation) -> tuple[float, float, float, float]:
+    x, y, width, height = annotation["bbox"]
+    return x, y, x + width, y + height
+
+
+def _segmentation(annotation: _Annotation) -> _Segmentation:
+    segmentation = annotation.get("segmentation")
+    if not segmentation:
+        raise InputError("An annotation has no segmentation. Use its boxes instead of masks.")
+    return segmentation
+
+
+def _draw(segmentations: list[_Segmentation], height: int, width: int) -> list[Mask]:
     from pycocotools import mask
 
-    def encoded(outline: Any) -> Any:
-        if isinstance(outline, list):
-            return mask.merge(mask.frPyObjects(outline, height, width))
-        is_plain = isinstance(outline["counts"], list)
-        return mask.frPyObjects(outline, height, width) if is_plain else outline
+    def compressed(segmentation: _Segmentation) -> _RunLengths:
+        if isinstance(segmentation, list):
+            return mask.merge(mask.frPyObjects(segmentation, height, width))
+        if isinstance(segmentation["counts"], list):
+            return mask.frPyObjects(segmentation, height, width)
+        return segmentation
 
-    return [mask.decode(encoded(outline)).astype(bool) for outline in outlines]
+    return [mask.decode(compressed(segmentation)).astype(bool) for segmentation in segmentations]
