@@ -1,64 +1,179 @@
-"""Sums of dot products over matched pairs from different groups, without forming any pair."""
+"""Sums of dot products over pairs from different groups, without forming any pair.
+
+Only rows with the same key are paired. For one key, let S_g be the sum of its rows in group g, and
+R_g the sum of its rows in all other groups. The dot product is linear, so
+
+    the sum of x_i . x_j, over i in g and j not in g,  =  S_g . R_g
+
+which takes time linear in the number of rows.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.similarity.rows import Estimate
+from probes.intervals import ratio
+
+NO_KEY = -1
+"""The key of a row that is left out."""
 _BLOCK_ROWS = 128
 
+StandIns: TypeAlias = Callable[[Int[Tensor, " n"], Float[Tensor, "n d"]], Float[Tensor, "n d"]]
+"""From the indices of some rows and their vectors, another vector for each of them."""
 
-class Sums:
-    """Sums of the rows that share a key. Rows with a negative key are left out."""
 
-    def __init__(self, key: np.ndarray) -> None:
-        rows = np.flatnonzero(key >= 0)
+class SumByKey:
+    """Adds up the rows that share a key. The sums are in ascending order of their keys."""
+
+    def __init__(self, key: Int[np.ndarray, " row"]) -> None:
+        rows = np.flatnonzero(key != NO_KEY)
         rows = rows[key[rows].argsort(kind="stable")]
-        self.keys, starts = np.unique(key[rows], return_index=True)
-        self.first = rows[starts]
-        self._rows, self._starts = torch.from_numpy(rows), torch.from_numpy(starts)
+        keys, starts, n_rows = np.unique(key[rows], return_index=True, return_counts=True)
+        self.first_row: Int[np.ndarray, " key"] = rows[starts]
+        self.n_rows: Int[np.ndarray, " key"] = n_rows
+        self.sum_of_row: Int[np.ndarray, " row"] = keys.searchsorted(key)
+        """Which sum each row goes into. Meaningless for a row that is left out."""
+        self._rows = torch.from_numpy(rows)
+        self._starts = torch.from_numpy(starts)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Float[Tensor, "row d"]) -> Float[Tensor, "key d"]:
         return F.embedding_bag(self._rows, x, self._starts, mode="sum")
 
 
-class Matched:
-    """Pairs of rows with the same key in different groups. Each row stands for `sizes` vectors."""
+@dataclass(frozen=True)
+class PairTotals:
+    """For each group, the sum and the count of the ordered pairs that have one end in it."""
+
+    sums: Float[np.ndarray, " group"]
+    counts: Float[np.ndarray, " group"]
+
+    def __sub__(self, subset: "PairTotals") -> "PairTotals":
+        """The totals of the pairs that are not in `subset`."""
+        return PairTotals(self.sums - subset.sums, self.counts - subset.counts)
+
+    def mean(self) -> Estimate:
+        return ratio(self.sums, self.counts, n_ends=2)
+
+
+class MatchedPairs:
+    """All pairs of rows that have the same key and are in different groups.
+
+    A row may itself be a sum of `n_vectors` vectors, and then each of those counts in the pairs.
+    """
 
     def __init__(
-        self, key: np.ndarray, group: np.ndarray, n_groups: int, sizes: np.ndarray
+        self,
+        key: Int[np.ndarray, " row"],
+        group: Int[np.ndarray, " row"],
+        *,
+        n_groups: int,
+        n_vectors: Int[np.ndarray, " row"],
     ) -> None:
-        rows = np.flatnonzero(key >= 0)
-        rows = rows[np.lexsort((group[rows], key[rows]))]
-        # Blocks of whole keys are independent, and small enough to stay in the processor's cache.
-        starts = np.flatnonzero(np.diff(key[rows], prepend=-1))
-        cuts = starts[np.flatnonzero(np.diff(starts // _BLOCK_ROWS)) + 1]
-        self._blocks, groups = [], [group[:0]]
-        for own in np.split(rows, cuts) if len(rows) else ():
-            by_group = Sums(key[own] * n_groups + group[own])
-            by_key = Sums(keys := key[own][by_group.first])
-            index = torch.from_numpy(by_key.keys.searchsorted(keys))
-            merge = by_group if len(keys) < len(own) else torch.as_tensor
-            self._blocks.append((torch.from_numpy(own), merge, by_key, index))
-            groups.append(group[own][by_group.first])
-        self._group, self._n_groups = np.concatenate(groups), n_groups
-        self.counts = self.sums(torch.from_numpy(sizes).double()[:, None])[0]
+        self._n_groups = n_groups
+        self._blocks = [
+            _Block(rows, key[rows], group[rows], n_groups) for rows in _split_rows(key, group)
+        ]
+        # Were every vector the number 1, a sum of dot products would be a count of pairs.
+        self._counts = self._sums(torch.from_numpy(n_vectors).double()[:, None])
 
-    def sums(self, x: Tensor, y: Callable[[Tensor, Tensor], Tensor] | None = None) -> np.ndarray:
-        """For each group, the sum over ordered pairs that involve it of x . x, and then of x . y.
+    def totals(self, x: Float[Tensor, "row d"]) -> PairTotals:
+        """The totals of x_i . x_j."""
+        return PairTotals(self._sums(x), self._counts)
 
-        `y` makes its rows from their numbers and their `x`.
+    def totals_with_stand_ins(
+        self, x: Float[Tensor, "row d"], stand_ins: StandIns
+    ) -> tuple[PairTotals, PairTotals]:
+        """The totals of x_i . x_j and of x_i . y_j, where y_j is the stand-in for row j.
+
+        Stand-ins are made a block at a time, while their rows are in the processor's cache.
         """
-        dots = [x.new_zeros(2 if y else 1, 0)]
-        for rows, merge, by_key, index in self._blocks:
-            own = merge(block := x.index_select(0, rows))
-            rest = by_key(own).index_select(0, index).sub_(own)
-            found = [2 * torch.linalg.vecdot(own, rest)]
-            if y:
-                own_y = merge(y(rows, block))
-                rest_y = by_key(own_y).index_select(0, index).sub_(own_y)
-                found.append(rest_y.mul_(own).addcmul_(own_y, rest).sum(1))
-            dots.append(torch.stack(found))
-        return np.array([np.bincount(self._group, d, self._n_groups) for d in torch.cat(dots, 1)])
+        x_x = []
+        x_y = []
+        for block in self._blocks:
+            vectors = x.index_select(0, block.rows)
+            x_sums = block.sums(vectors)
+            y_sums = block.sums(stand_ins(block.rows, vectors))
+            x_x.append(_dots(x_sums))
+            x_y.append(_cross_dots(x_sums, y_sums))
+        return (
+            PairTotals(self._sum_by_group(x_x), self._counts),
+            PairTotals(self._sum_by_group(x_y), self._counts),
+        )
+
+    def _sums(self, x: Float[Tensor, "row d"]) -> Float[np.ndarray, " group"]:
+        dots = [_dots(block.sums(x.index_select(0, block.rows))) for block in self._blocks]
+        return self._sum_by_group(dots)
+
+    def _sum_by_group(self, dots: list[Float[Tensor, " part"]]) -> Float[np.ndarray, " group"]:
+        """`dots` has a tensor for each block."""
+        if not self._blocks:
+            return np.zeros(self._n_groups)
+        group = np.concatenate([block.group_of_part for block in self._blocks])
+        return np.bincount(group, weights=torch.cat(dots).numpy(), minlength=self._n_groups)
+
+
+def _split_rows(
+    key: Int[np.ndarray, " row"], group: Int[np.ndarray, " row"]
+) -> list[Int[np.ndarray, " n"]]:
+    """The indices of the rows, sorted by key and then group, in blocks of about _BLOCK_ROWS.
+
+    Blocks of whole keys are independent, and small enough to stay in the processor's cache.
+    """
+    rows = np.flatnonzero(key != NO_KEY)
+    if len(rows) == 0:
+        return []
+    rows = rows[np.lexsort((group[rows], key[rows]))]
+    _, key_starts = np.unique(key[rows], return_index=True)
+    _, first_keys = np.unique(key_starts // _BLOCK_ROWS, return_index=True)
+    block_starts = key_starts[first_keys]
+    return np.split(rows, block_starts[1:])
+
+
+class _Sums(NamedTuple):
+    """S_g and R_g for each part of a block."""
+
+    in_group: Float[Tensor, "part d"]
+    in_other_groups: Float[Tensor, "part d"]
+
+
+class _Block:
+    """The rows of some whole keys, sorted. A part is the rows of one key in one group."""
+
+    def __init__(
+        self,
+        rows: Int[np.ndarray, " n"],
+        key: Int[np.ndarray, " n"],
+        group: Int[np.ndarray, " n"],
+        n_groups: int,
+    ) -> None:
+        self.rows = torch.from_numpy(rows)
+        self._sum_by_part = SumByKey(key * n_groups + group)
+        first_rows = self._sum_by_part.first_row
+        self.group_of_part = group[first_rows]
+        self._parts_are_rows = len(first_rows) == len(rows)
+        self._sum_by_key = SumByKey(key[first_rows])
+        self._key_of_part = torch.from_numpy(self._sum_by_key.sum_of_row)
+
+    def sums(self, vectors: Float[Tensor, "n d"]) -> _Sums:
+        in_group = vectors if self._parts_are_rows else self._sum_by_part(vectors)
+        in_all_groups = self._sum_by_key(in_group).index_select(0, self._key_of_part)
+        return _Sums(in_group, in_other_groups=in_all_groups.sub_(in_group))
+
+
+def _dots(x: _Sums) -> Float[Tensor, " part"]:
+    """2 S_g . R_g: the pairs that start in g, and those that end in it."""
+    return 2 * torch.linalg.vecdot(x.in_group, x.in_other_groups)
+
+
+def _cross_dots(x: _Sums, y: _Sums) -> Float[Tensor, " part"]:
+    """S_g(x) . R_g(y) + S_g(y) . R_g(x). Overwrites `y.in_other_groups`."""
+    products = y.in_other_groups.mul_(x.in_group)
+    products.addcmul_(y.in_group, x.in_other_groups)
+    return products.sum(dim=1)
