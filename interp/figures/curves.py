@@ -1,17 +1,39 @@
 """Curves over layers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.typing import ColorType, LineStyleType
 
 from interp.errors import InputError
-from interp.figures.style import COLOURS, panels, styled
+from interp.figures.style import COLOURS, one_panel, panels, styled
+
+
+class _Columns(NamedTuple):
+    """Where a table of curves has an estimate, its interval and its null."""
+
+    value: str
+    low: str = "low"
+    high: str = "high"
+    null: str = "null"
+
+
+@dataclass(frozen=True)
+class _Line:
+    """How a curve looks, in its panel and in the legend. None is matplotlib's default."""
+
+    colour: ColorType
+    dashes: LineStyleType | None = None
+    width: float | None = None
+
 
 _TITLES = {
     "within": "Pairs of regions in one image, by class",
@@ -22,46 +44,17 @@ _TITLES = {
     "gap": "Differences between kinds of pair",
     "slope": "Change in similarity for each further step",
 }
-
-
-def _curve(
-    axes: Any, rows: pd.DataFrame, column: str, band: Sequence[str] = (), **style: Any
-) -> None:
-    """A line over layers. "final" is the last layer normed, so it stands apart as a point."""
-    x, final = rows["layer"] + _final_gap(rows) * rows["normed"], rows["normed"]
-    dotted = (~final).sum() < 8 and "linestyle" not in style
-    axes.plot(x[~final], rows[column][~final], marker="o" if dotted else "", markersize=3, **style)
-    axes.plot(
-        x[final], rows[column][final], "o" if band else "_", markersize=5, color=style["color"]
-    )
-    if band:
-        low, high = (rows[name] for name in band)
-        axes.fill_between(
-            x[~final], low[~final], high[~final], color=style["color"], alpha=0.18, lw=0
-        )
-        axes.vlines(x[final], low[final], high[final], color=style["color"], lw=1)
-
-
-def _final_gap(rows: pd.DataFrame) -> int:
-    return max(1, round(rows["layer"].max() / 8))
-
-
-def _layer_axis(axes: Any, rows: pd.DataFrame) -> None:
-    last = rows["layer"].max()
-    ticks = MaxNLocator(6, integer=True, min_n_ticks=1).tick_values(rows["layer"].min(), last + 0.1)
-    ticks = [
-        tick
-        for tick in ticks
-        if rows["layer"].min() <= tick <= rows["layer"][~rows["normed"]].max()
-    ]
-    axes.set_xticks(ticks + [last + _final_gap(rows)] * bool(rows["normed"].any()))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: "final" if x > last else f"{x:.0f}"))
-    axes.set_xlabel("Layer")
-
-
-def _legend(figure: Figure, entries: Mapping[str, dict[str, Any]]) -> None:
-    handles = [Line2D([], [], **style) for style in entries.values()]
-    figure.legend(handles, [f" {name}" for name in entries], loc="outside right center")
+_COSINES = {
+    "raw": _Columns("value"),
+    "centred": _Columns("centred", "centred_low", "centred_high", "centred_null"),
+    "standardised": _Columns(
+        "standardised", "standardised_low", "standardised_high", "standardised_null"
+    ),
+}
+_BASELINES = ("majority", "shuffled", "control", "position", "pixels")
+_BASELINE_DASHES: list[LineStyleType] = ["--", ":", "-.", (0, (6, 3)), (0, (1, 3))]
+_MAX_MARKED_LAYERS = 7
+"""A solid line over no more layers than this has a dot at each."""
 
 
 @styled
@@ -69,91 +62,159 @@ def similarity(
     curves: pd.DataFrame, kind: str = "gap", *, beside: Mapping[str, pd.DataFrame] | None = None
 ) -> Figure:
     """One kind of measure: a panel for each condition, and a row for each named table `beside`."""
-    tables = {"": curves, **_named(beside)}
+    tables = {"": curves, **_check_beside(beside)}
     conditions = curves["condition"].unique()
-    measures = curves.loc[curves["kind"] == kind, "measure"].unique()
-    colours = _colours(measures)
+    colours = _colours(curves.loc[curves["kind"] == kind, "measure"].unique())
     figure, grid = panels(len(tables), len(conditions), (3.9, 2.9), sharey=True)
     for row, (name, table) in zip(grid, tables.items(), strict=True):
         for axes, condition in zip(row, conditions, strict=True):
-            for measure in measures:
-                rows = table[(table["condition"] == condition) & (table["measure"] == measure)]
-                if len(rows):
-                    _curve(axes, rows, "value", ("low", "high"), color=colours[measure])
-                if len(rows) and "null" in rows:
-                    _curve(axes, rows, "null", color=colours[measure], linestyle="--", lw=0.9)
-            axes.set_title(": ".join(filter(None, [name, condition])))
+            _draw_measures(axes, table[table["condition"] == condition], colours)
+            axes.set_title(": ".join(part for part in (name, condition) if part))
             _layer_axis(axes, table)
         row[0].set_ylabel("Difference in cosine" if kind in ("gap", "slope") else "Mean cosine")
-    entries: dict[str, dict[str, Any]] = {
-        name: {"color": colour} for name, colour in colours.items()
-    }
-    _legend(figure, entries | _null_entry(curves))
+    _similarity_legend(figure, colours, curves)
     figure.suptitle(f"{_TITLES[kind]} (95% intervals)")
     return figure
-
-
-def _named(beside: Any) -> Mapping[str, pd.DataFrame]:
-    if beside is None:
-        return {}
-    if isinstance(beside, Mapping) and all(isinstance(t, pd.DataFrame) for t in beside.values()):
-        return beside
-    raise InputError('beside takes tables by name, as in beside={"random weights": its_curves}.')
-
-
-def _colours(names: Sequence[str]) -> dict[str, Any]:
-    many = matplotlib.colormaps["cividis"](np.linspace(0, 1, len(names)))
-    return dict(zip(names, COLOURS if len(names) <= len(COLOURS) else many, strict=False))
-
-
-def _null_entry(curves: pd.DataFrame) -> dict[str, dict[str, Any]]:
-    has_null = "null" in curves and curves["null"].notna().any()
-    return {"tokens shuffled": {"color": "grey", "linestyle": "--"}} if has_null else {}
 
 
 @styled
 def cosines(curves: pd.DataFrame) -> Figure:
     """Each gap in raw, centred and standardised cosine."""
     gaps = curves[curves["kind"] == "gap"]
-    conditions, measures = [*gaps["condition"].unique()], [*gaps["measure"].unique()]
+    conditions = list(gaps["condition"].unique())
+    measures = list(gaps["measure"].unique())
+    colours = _colours(list(_COSINES))
     figure, grid = panels(len(conditions), len(measures), (2.9, 2.4))
-    variants = {"raw": "", "centred": "centred_", "standardised": "standardised_"}
-    for (condition, measure), rows in gaps.groupby(["condition", "measure"]):
+    for (condition, measure), curve in gaps.groupby(["condition", "measure"]):
         axes = grid[conditions.index(condition), measures.index(measure)]
-        for (name, prefix), colour in zip(variants.items(), COLOURS, strict=False):
-            _curve(
-                axes,
-                rows,
-                name if prefix else "value",
-                (f"{prefix}low", f"{prefix}high"),
-                color=colour,
-            )
-            _curve(axes, rows, f"{prefix}null", color=colour, linestyle="--", lw=0.9)
+        for name, columns in _COSINES.items():
+            _draw_estimate(axes, curve, columns, colours[name])
+            _draw_null(axes, curve, columns, colours[name])
         axes.set_title(f"{measure}, {condition}")
-        _layer_axis(axes, rows)
+        _layer_axis(axes, curve)
     figure.supylabel("Difference in cosine", fontsize=9)
-    _legend(
-        figure, {n: {"color": c} for n, c in _colours([*variants]).items()} | _null_entry(curves)
-    )
+    _similarity_legend(figure, colours, curves)
     return figure
 
 
 @styled
 def probe(curve: pd.DataFrame, *, beside: Mapping[str, pd.DataFrame] | None = None) -> Figure:
     """A probe's test score by layer, with its baselines."""
-    figure, ((axes,),) = panels(1, 1, (5.2, 3.2))
-    tables, entries = {"probe": curve, **_named(beside)}, {}
-    baselines = curve.filter(["majority", "shuffled", "control", "position", "pixels"])
+    tables = {"probe": curve, **_check_beside(beside)}
+    baselines = [name for name in _BASELINES if name in curve]
     colours = _colours([*tables, *baselines])
+    figure, axes = one_panel((5.2, 3.2))
+    legend = {}
     for name, table in tables.items():
-        entries[name] = {"color": colours[name]}
-        _curve(axes, table, "score", ("low", "high"), **entries[name])
-    for name, dashes in zip(baselines, ("--", ":", "-.", (0, (6, 3)), (0, (1, 3))), strict=False):
-        entries[name] = {"color": colours[name], "linestyle": dashes, "lw": 1.2}
-        _curve(axes, curve, name, **entries[name])
-    _layer_axis(axes, max(tables.values(), key=lambda table: table["layer"].max()))
-    axes.set(
-        ylabel=f"Test {curve['metric'].iloc[0]}", title=f"{curve['target'].iloc[0]} (95% intervals)"
-    )
-    _legend(figure, entries)
+        legend[name] = _Line(colours[name])
+        _draw_estimate(axes, table, _Columns("score"), colours[name])
+    for name, dashes in zip(baselines, _BASELINE_DASHES, strict=False):
+        legend[name] = _Line(colours[name], dashes, width=1.2)
+        _draw_line(axes, curve, name, legend[name], final_marker="_")
+    deepest_table = max(tables.values(), key=lambda table: table["layer"].max())
+    _layer_axis(axes, deepest_table)
+    axes.set_ylabel(f"Test {curve['metric'].iloc[0]}")
+    axes.set_title(f"{curve['target'].iloc[0]} (95% intervals)")
+    _legend(figure, legend)
     return figure
+
+
+def _check_beside(beside: object) -> Mapping[str, pd.DataFrame]:
+    if beside is None:
+        return {}
+    if isinstance(beside, Mapping) and all(
+        isinstance(table, pd.DataFrame) for table in beside.values()
+    ):
+        return beside
+    raise InputError('beside takes tables by name, as in beside={"random weights": its_curves}.')
+
+
+def _colours(names: Sequence[str]) -> dict[str, ColorType]:
+    if len(names) <= len(COLOURS):
+        return dict(zip(names, COLOURS, strict=False))
+    gradient = matplotlib.colormaps["cividis"](np.linspace(0, 1, len(names)))
+    return dict(zip(names, gradient, strict=True))
+
+
+def _draw_measures(axes: Axes, curves: pd.DataFrame, colours: Mapping[str, ColorType]) -> None:
+    """The raw cosine of each measure that has a colour, from one condition's curves."""
+    columns = _COSINES["raw"]
+    for measure, colour in colours.items():
+        curve = curves[curves["measure"] == measure]
+        if curve.empty:
+            continue
+        _draw_estimate(axes, curve, columns, colour)
+        if columns.null in curve:
+            _draw_null(axes, curve, columns, colour)
+
+
+def _draw_estimate(axes: Axes, curve: pd.DataFrame, columns: _Columns, colour: ColorType) -> None:
+    """A solid line in the band of its interval."""
+    _draw_line(axes, curve, columns.value, _Line(colour), final_marker="o")
+    raw, final = _split_final(curve)
+    axes.fill_between(
+        raw["layer"], raw[columns.low], raw[columns.high], color=colour, alpha=0.18, lw=0
+    )
+    axes.vlines(final["layer"], final[columns.low], final[columns.high], color=colour, lw=1)
+
+
+def _draw_null(axes: Axes, curve: pd.DataFrame, columns: _Columns, colour: ColorType) -> None:
+    _draw_line(axes, curve, columns.null, _Line(colour, "--", width=0.9), final_marker="_")
+
+
+def _draw_line(
+    axes: Axes, curve: pd.DataFrame, column: str, line: _Line, *, final_marker: str
+) -> None:
+    raw, final = _split_final(curve)
+    is_marked = line.dashes is None and len(raw) <= _MAX_MARKED_LAYERS
+    axes.plot(
+        raw["layer"],
+        raw[column],
+        marker="o" if is_marked else "",
+        markersize=3,
+        color=line.colour,
+        linestyle=line.dashes,
+        linewidth=line.width,
+    )
+    axes.plot(final["layer"], final[column], final_marker, markersize=5, color=line.colour)
+
+
+def _split_final(curve: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The raw layers, and "final". That is the last layer normed, so it stands apart as a point."""
+    raw = curve[~curve["normed"]]
+    final = curve[curve["normed"]]
+    return raw, final.assign(layer=final["layer"] + _gap_before_final(curve))
+
+
+def _gap_before_final(curves: pd.DataFrame) -> int:
+    return max(1, round(curves["layer"].max() / 8))
+
+
+def _layer_axis(axes: Axes, curves: pd.DataFrame) -> None:
+    first = curves["layer"].min()
+    last = curves["layer"].max()
+    last_raw = curves.loc[~curves["normed"], "layer"].max()
+    candidates = MaxNLocator(6, integer=True, min_n_ticks=1).tick_values(first, last + 0.1)
+    ticks = [tick for tick in candidates if first <= tick <= last_raw]
+    if curves["normed"].any():
+        ticks.append(last + _gap_before_final(curves))
+    axes.set_xticks(ticks)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: "final" if x > last else f"{x:.0f}"))
+    axes.set_xlabel("Layer")
+
+
+def _similarity_legend(
+    figure: Figure, colours: Mapping[str, ColorType], curves: pd.DataFrame
+) -> None:
+    entries = {name: _Line(colour) for name, colour in colours.items()}
+    if "null" in curves and curves["null"].notna().any():
+        entries["tokens shuffled"] = _Line("grey", "--")
+    _legend(figure, entries)
+
+
+def _legend(figure: Figure, entries: Mapping[str, _Line]) -> None:
+    handles = [
+        Line2D([], [], color=line.colour, linestyle=line.dashes, linewidth=line.width)
+        for line in entries.values()
+    ]
+    figure.legend(handles, [f" {name}" for name in entries], loc="outside right center")

@@ -6,12 +6,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 import matplotlib
+import numpy as np
+from jaxtyping import Shaped
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 if TYPE_CHECKING:
     from matplotlib.typing import RcKeyType
 
-COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+VERMILION = "#D55E00"
+ORANGE = "#E69F00"
+SKY_BLUE = "#56B4E9"
+COLOURS = ["#0072B2", VERMILION, "#009E73", "#CC79A7", ORANGE, SKY_BLUE, "#000000", "#999999"]
 """Okabe and Ito's palette, which colour-blind readers can tell apart."""
 _STYLE: "dict[RcKeyType, int]" = {
     "text.parse_math": False,  # users' labels stay text
@@ -25,6 +31,8 @@ _Options = ParamSpec("_Options")
 
 
 class _Figure(Figure):
+    """Keeps the style when it is saved, which is when matplotlib reads some of the settings."""
+
     def savefig(self, *args: Any, **options: Any) -> None:
         with matplotlib.rc_context(_STYLE):
             super().savefig(*args, **options)
@@ -37,16 +45,25 @@ class _Figure(Figure):
 
 
 def styled(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
+    """Makes a function draw in this style, leaving the user's matplotlib settings as they were."""
+
     @functools.wraps(draw)
-    def inside(*args: _Options.args, **options: _Options.kwargs) -> Figure:
+    def draw_in_style(*args: _Options.args, **options: _Options.kwargs) -> Figure:
         with matplotlib.rc_context(_STYLE):
             return draw(*args, **options)
 
-    return inside
+    return draw_in_style
 
 
 def panels(
-    n_rows: int, n_columns: int, size: tuple[float, float], **shared: Any
-) -> tuple[Figure, Any]:
-    figure = _Figure((size[0] * n_columns + 1.4, size[1] * n_rows + 0.4), layout="constrained")
-    return figure, figure.subplots(n_rows, n_columns, squeeze=False, **shared)
+    n_rows: int, n_columns: int, size: tuple[float, float], *, sharey: bool = False
+) -> tuple[Figure, Shaped[np.ndarray, "row column"]]:
+    """A figure and its grid of Axes. `size` is the width and height of one panel, in inches."""
+    width, height = size
+    figure = _Figure((width * n_columns + 1.4, height * n_rows + 0.4), layout="constrained")
+    return figure, figure.subplots(n_rows, n_columns, squeeze=False, sharey=sharey)
+
+
+def one_panel(size: tuple[float, float]) -> tuple[Figure, Axes]:
+    figure, grid = panels(1, 1, size)
+    return figure, grid.item()
