@@ -21,6 +21,7 @@ from benchmarks.timing import Result, timed
 from interp.geometry import area_weights
 from interp.mazes import actions, navigator
 from interp.mazes.exit_study import head_layers
+from interp.mazes.task.maze import TYPES
 from probes.tuning import PENALTIES
 from tests import checkpoints
 
@@ -62,7 +63,7 @@ def _pairwise(cache):
         part = cache.select(lambda record, own=condition: record.labels["condition"] == own)
         ids, table = [record.id for record in part.examples], part.table(pool="regions")
         weights = area_weights(part.region_boxes(ids[0]), part.token_boxes(ids[0]))
-        kind = torch.tensor([interp.mazes.maze.TYPES.index(name) for name in table["type"]])
+        kind = torch.tensor([TYPES.index(name) for name in table["type"]])
         n, cell = len(ids), torch.tensor(table[["row", "column"]].to_numpy(float))
         steps, maze = torch.cdist(cell, cell, p=1), torch.arange(n).repeat_interleave(169)
         bins = torch.bucketize(steps, torch.tensor([0.5, 1.5, 3.5, 6.5]))

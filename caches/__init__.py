@@ -1,16 +1,21 @@
 """The store: immutable safetensors shards and a JSON manifest. See docs/cache-format.md."""
 
 from caches.digests import digest
-from caches.manifest import CacheError, Manifest, read_manifest
+from caches.errors import CacheError
+from caches.inventory import Inventory, Needs
+from caches.manifest import Manifest, read_manifest
 from caches.reader import Entries, Store
 from caches.shards import Block
-from caches.writer import ShardWriter, Transaction
+from caches.transaction import Transaction
+from caches.writer import ShardWriter
 
 __all__ = [
     "Block",
     "CacheError",
     "Entries",
+    "Inventory",
     "Manifest",
+    "Needs",
     "ShardWriter",
     "Store",
     "Transaction",

@@ -1,78 +1,141 @@
-"""The manifest: what a cache holds, how it was made, and whether it is whole."""
+"""The manifest: the one file that says which records and shards make the finished cache."""
 
 import json
-import os
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
+
+from caches.errors import CacheError
 
 FORMAT = "interp-cache"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
+SHARDS = "shards"
 
 
-class CacheError(ValueError):
-    """A cache is missing, unfinished, damaged, busy, or made with other settings."""
+class Identity(TypedDict):
+    """All that stored activations depend on, besides each example's own content."""
+
+    weights: str
+    dtype: str
+    preprocessing: Mapping[str, Any]
+    tokens: str | list[int]
+    pool: str | None
+
+
+class Settings(Identity):
+    layers: dict[str, list[int | Literal["final"]]]
+    """By site."""
+    rendering: NotRequired[dict[str, bool | str | None]]
+
+
+class SiteInfo(TypedDict):
+    stack: Literal["decoder", "tower"]
+    row_shape: list[int]
+
+
+class Run(TypedDict):
+    command: str
+    """The command line, or the call."""
+    interp: str
+    """Our version."""
+
+
+class Info(TypedDict):
+    """Provenance, which never invalidates a cache."""
+
+    model: str
+    revision: str | None
+    model_type: str
+    random_weights: bool
+    n_layers: int
+    width: int
+    """The number of values in a row of the first site."""
+    device: str
+    versions: dict[str, str]
+    runs: list[Run]
+    """Those that made or changed the cache, oldest first."""
 
 
 @dataclass(frozen=True)
 class Manifest:
-    settings: dict[str, Any]
-    """All that the stored numbers depend on, besides each example's own content."""
-    info: dict[str, Any]
-    """Provenance, which never invalidates a cache: names, versions, the device."""
-    complete: bool = False
-    examples: str | None = None
-    """The file with the records of the last run that finished."""
-    n_examples: int = 0
-    shards: dict[str, int] = field(default_factory=dict)
-    """The size in bytes of each shard that those records use."""
+    settings: Settings
+    sites: dict[str, SiteInfo]
+    info: Info
+    examples: str | None
+    """The file of records. Only an unfinished cache in format 1 has none."""
+    vocabulary: str | None
+    """The file with the text of each stored token. Format 1 has none."""
+    n_examples: int
+    shards: dict[str, int]
+    """The size in bytes of each shard that the records use."""
+    version: int = VERSION
+
+    @property
+    def identity(self) -> Identity:
+        settings = self.settings
+        return Identity(
+            weights=settings["weights"],
+            dtype=settings["dtype"],
+            preprocessing=settings["preprocessing"],
+            tokens=settings["tokens"],
+            pool=settings["pool"],
+        )
+
+    def to_bytes(self) -> bytes:
+        fields = {"format": FORMAT, "version": self.version, "complete": True, **asdict(self)}
+        return json.dumps(fields, indent=1).encode()
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """The folder's manifest, or None if it has none."""
+    """The folder's manifest. None if it has none, or an unreadable one beside shards."""
     path = folder / MANIFEST
     if not path.is_file():
         return None
+    foreign = CacheError(f"{path} is damaged or is not an interp manifest. Choose another folder.")
     try:
         fields = json.loads(path.read_bytes())
-        name, version = fields.pop("format"), fields.pop("version")
-        if name == FORMAT and version == VERSION:
-            return Manifest(**fields)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        name = None
-    if name != FORMAT:
-        raise CacheError(f"{path} is damaged or is not an interp manifest. Choose another folder.")
-    raise CacheError(
-        f"{folder} has cache format {version}, but this release reads {VERSION}. Upgrade interp."
-    )
+    except ValueError:
+        if (folder / SHARDS).is_dir():
+            return None
+        raise foreign from None
+    if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
+        raise foreign
+    if fields.get("version") not in (1, VERSION):
+        raise CacheError(
+            f"{folder} has cache format {fields.get('version')}, but this release reads formats "
+            f"1 to {VERSION}. Upgrade interp."
+        )
+    try:
+        # Format 1 clears this while it appends, but still names its last finished state.
+        del fields["complete"]
+        return Manifest(**(_from_format_1(fields) if fields["version"] == 1 else fields))
+    except (KeyError, TypeError):
+        return None
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = {"format": FORMAT, "version": VERSION, **asdict(manifest)}
-    write_atomically(folder / MANIFEST, json.dumps(fields, indent=1).encode())
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Its sites all have one width, and only "vision" is in the tower."""
+    row_shape = [fields["info"]["width"]]
+    sites = {
+        name: SiteInfo(stack="tower" if name == "vision" else "decoder", row_shape=row_shape)
+        for name in fields["settings"]["layers"]
+    }
+    return fields | {"sites": sites, "vocabulary": None, "info": fields["info"] | {"runs": []}}
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Write a file that readers see whole or not at all. The caller holds the manifest lock."""
-    partial = path.with_name(".manifest.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
     """One phrase for each setting that changed, nested ones under their own names."""
-    found = []
+    phrases = []
     for name in sorted(old.keys() | new.keys()):
-        before, after = old.get(name), new.get(name)
+        before = old.get(name)
+        after = new.get(name)
         if isinstance(before, dict) and isinstance(after, dict):
-            found += [f"{name}.{phrase}" for phrase in differences(before, after)]
+            phrases += [f"{name}.{phrase}" for phrase in differences(before, after)]
         elif before != after:
-            found.append(f"{name} (was {_short(before)}, now {_short(after)})")
-    return found
+            phrases.append(f"{name} (was {_short(before)}, now {_short(after)})")
+    return phrases
 
 
 def _short(value: object) -> str:

@@ -2,19 +2,21 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from caches.digests import digest
-from caches.manifest import CacheError
+from caches.errors import damaged, missing, unwritable
+from caches.manifest import SHARDS, Identity
 
-SHARDS = "shards"
 _NAME = re.compile(r"[a-z]+-[0-9a-f]{32}\.safetensors")
 
 
@@ -34,20 +36,25 @@ class Shard:
     """An immutable file. Its name is the hash of its index, which holds the tensors' hashes."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         try:
             with safe_open(path, "pt") as file:
-                index = (file.metadata() or {}).get("index", "")
+                header = (file.metadata() or {}).get("index", "")
         except FileNotFoundError:
-            raise damaged(path, "is missing") from None
+            raise missing(path) from None
         except SafetensorError:
             raise damaged(path, "is truncated or damaged") from None
-        if not path.stem.endswith(digest(index)):
+        if not path.stem.endswith(digest(header)):
             raise damaged(path, "has an altered header")
-        fields = json.loads(index)
-        ends = list(accumulate(fields["lengths"]))
-        self.entries = dict(zip(fields["keys"], map(slice, [0, *ends], ends), strict=False))
-        self._checksums: dict[str, str] = fields["checksums"]
+        index = json.loads(header)
+        ends = list(accumulate(index["lengths"]))
+        self.path = path
+        self.kind = path.name.partition("-")[0]
+        self.entries = dict(zip(index["keys"], map(range, [0, *ends], ends), strict=False))
+        """The rows of each key."""
+        self.identity: Identity | None = index.get("settings")
+        """What its activations depend on. Format 1 left that to the manifest."""
+        self.names = frozenset[str](index["checksums"])
+        self._checksums: dict[str, str] = index["checksums"]
         self._checked: set[str] = set()
 
     def tensor(self, name: str) -> Tensor:
@@ -55,8 +62,10 @@ class Shard:
         try:
             with safe_open(self.path, "pt") as file:
                 tensor = file.get_tensor(name)
-        except (SafetensorError, FileNotFoundError):
-            raise damaged(self.path, "is missing, truncated or damaged") from None
+        except FileNotFoundError:
+            raise missing(self.path) from None
+        except SafetensorError:
+            raise damaged(self.path, "is truncated or damaged") from None
         if name not in self._checked and digest(tensor) != self._checksums[name]:
             raise damaged(self.path, f"was altered (in {name})")
         self._checked.add(name)
@@ -66,32 +75,31 @@ class Shard:
         for name in self._checksums:
             self.tensor(name)
 
+    def excerpt(self, keys: list[str], names: Collection[str]) -> Block:
+        """Some of its entries, with some of its tensors."""
+        rows = torch.cat([torch.arange(self.entries[k].start, self.entries[k].stop) for k in keys])
+        tensors = {name: self.tensor(name)[rows] for name in self._checksums if name in names}
+        return Block(self.kind, keys, [len(self.entries[key]) for key in keys], tensors)
 
-def write_shard(folder: Path, block: Block, scratch: Path) -> None:
+
+def write_shard(folder: Path, block: Block, identity: Identity | None, scratch: Path) -> Path:
     """Write under `scratch`, then commit by renaming into the cache."""
     checksums = {name: digest(tensor) for name, tensor in block.tensors.items()}
-    index = json.dumps({"keys": block.keys, "lengths": block.lengths, "checksums": checksums})
+    index = json.dumps(
+        {"keys": block.keys, "lengths": block.lengths, "checksums": checksums, "settings": identity}
+    )
     partial = scratch / f"{block.kind}-{digest(index)}.safetensors"
     try:
         save_file(block.tensors, partial, {"index": index})
         # safetensors makes its files private; a cache is as readable as its folder.
-        partial.chmod(folder.stat().st_mode & 0o666)
-        partial.replace(folder / SHARDS / partial.name)
+        with suppress(OSError):  # some mounts have no permissions to set
+            partial.chmod(folder.stat().st_mode & 0o666)
+        return partial.replace(folder / SHARDS / partial.name)
     except (SafetensorError, OSError) as error:
         partial.unlink(missing_ok=True)
-        raise CacheError(
-            f"Could not write to {folder}: {error}. Finished shards are kept; "
-            "free some space and run again to resume."
-        ) from error
+        raise unwritable(folder, error) from error
 
 
 def shard_paths(folder: Path) -> list[Path]:
     """The shards that the store wrote, and no other file."""
     return sorted(path for path in (folder / SHARDS).glob("*") if _NAME.fullmatch(path.name))
-
-
-def damaged(path: Path, finding: str) -> CacheError:
-    return CacheError(
-        f"{path} {finding}. Restore it from a copy, or run the capture again with overwrite, "
-        "which recomputes only what is damaged."
-    )

@@ -5,9 +5,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
+import interp
 from interp.errors import InputError
+
+if TYPE_CHECKING:
+    from interp import Example, Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,25 +34,33 @@ class ModelOptions:
     trust_remote_code: bool = False
     """Run code that comes with the checkpoint."""
 
-    def open_model(self, default: str, *, for_mazes: bool = False, **changes: Any) -> Any:
+    def open_model(self, default: str, *, for_mazes: bool = False) -> "Model":
         """The model, whose weights load only if they turn out to be needed."""
         import transformers
 
-        from interp import mazes
-        from interp.models.model import Model, Recipe
+        from interp.models.loading import Recipe
 
         transformers.logging.set_verbosity_error()
         try:
-            options = dict(json.loads(self.processor_options or "{}"))
+            processor_options = dict(json.loads(self.processor_options or "{}"))
         except (ValueError, TypeError):
             raise InputError("--processor-options takes a JSON object, in single quotes.") from None
-        names = ("dtype", "device", "device_map", "revision", "random_seed", "trust_remote_code")
-        fields = {name: getattr(self, name) for name in names} | changes
-        model = Model(Recipe(self.model or default, processor_options=options, **fields))
-        if for_mazes and not options:
-            own = mazes.processor_options(model.config.model_type)
-            return Model(replace(model.recipe, processor_options=own), processor=model.processor)
-        return model
+        recipe = Recipe(
+            self.model or default,
+            dtype=self.dtype,
+            device=self.device,
+            device_map=self.device_map,
+            processor_options=processor_options,
+            revision=self.revision,
+            random_seed=self.random_seed,
+            trust_remote_code=self.trust_remote_code,
+        )
+        model = interp.Model(recipe)
+        if not for_mazes or processor_options:
+            return model
+        maze_options = interp.mazes.processor_options(model.architecture.model_type)
+        recipe = replace(model.recipe, processor_options=maze_options)
+        return interp.Model(recipe, processor=model.processor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,22 +88,31 @@ class InputOptions:
     seed: int = 0
     """For mazes, layouts and anything else that is drawn at random."""
 
-    def examples(self) -> Iterable[Any]:
+    def examples(self) -> "Iterable[Example]":
         """A list, or for mazes an iterator, since there may be many."""
-        from interp import mazes
-        from interp.inputs import read_examples
         from interp.mazes import actions
 
-        source: Any = self.inputs
-        if source == "mazes":
-            return mazes.examples(mazes.graded(self.n_mazes, size=self.maze_size, seed=self.seed))
-        if source == "actions":
+        if self.inputs == "mazes":
+            mazes = interp.mazes.graded(self.n_mazes, size=self.maze_size, seed=self.seed)
+            return interp.mazes.examples(mazes)
+        source: str | list[Example] = self.inputs
+        if self.inputs == "actions":
             path = self.layouts
             layouts = actions.read_layouts(path) if path else actions.study_layouts(self.seed)
             source = actions.action_examples(layouts)
-        grid = re.fullmatch(r"(\d+)[ ,xX](\d+)", " ".join(self.grid or ()))
-        if self.grid and not grid:
-            raise InputError("--grid takes rows and columns, such as 4x6.")
-        given = {name: getattr(self, name) for name in ("columns", "prompt", "images", "masks")}
-        given["grid"] = grid and (int(grid[1]), int(grid[2]))
-        return read_examples(source, chat=not self.no_chat, **given)
+        return interp.read_examples(
+            source,
+            columns=self.columns,
+            prompt=self.prompt,
+            grid=_grid(self.grid) if self.grid else None,
+            images=self.images,
+            masks=self.masks,
+            chat=not self.no_chat,
+        )
+
+
+def _grid(words: list[str]) -> tuple[int, int]:
+    numbers = re.fullmatch(r"(\d+)[ ,xX](\d+)", " ".join(words))
+    if not numbers:
+        raise InputError("--grid takes rows and columns, such as 4x6.")
+    return int(numbers[1]), int(numbers[2])

@@ -38,10 +38,15 @@ def run(options: Options) -> None:
 
     if options.dry_run and options.replies:
         raise InputError("Give either --dry-run or --replies.")
-    mode = "-dry-run" if options.dry_run else "-replies" if options.replies else ""
-    out = options.out or Path(f"runs/behaviour{mode}")
-    found = run_behaviour(
-        None if mode else options.open_model(IMAGE_MODEL, for_mazes=True),
+    if options.dry_run or options.replies:
+        model = None
+        default_out = "runs/behaviour-dry-run" if options.dry_run else "runs/behaviour-replies"
+    else:
+        model = options.open_model(IMAGE_MODEL, for_mazes=True)
+        default_out = "runs/behaviour"
+    out = options.out or Path(default_out)
+    behaviour = run_behaviour(
+        model,
         options.experiment,
         out=out,
         replies=options.replies,
@@ -50,7 +55,7 @@ def run(options: Options) -> None:
         thinking=options.thinking,
         overwrite=options.overwrite,
     )
-    print(f"{found}\n\nThe tables, the figures and scores.jsonl are in {out}")
+    print(f"{behaviour}\n\nThe tables, the figures and scores.jsonl are in {out}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

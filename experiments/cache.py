@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 import interp
 from experiments._options import InputOptions, ModelOptions
-from interp.cli import run_command, words
+from interp.cli import command_line, run_command, words
 from interp.defaults import IMAGE_MODEL, RUN, TEXT_MODEL
 from interp.errors import InputError
 
@@ -23,13 +24,13 @@ class Options(InputOptions, ModelOptions):
     layers: list[str] | None = None
     """Such as 0 8 16 final. By default all."""
     site: list[str] = field(default_factory=lambda: ["residual"])
-    """Any of residual, attention and mlp; or vision, the tower's own layers."""
+    """Any of residual, attention, mlp and vision, the tower's own layers."""
     pool: Literal["mean", "regions", "parts"] | None = None
     """Store the tokens' mean, a row for each region, or a row for each part of the span."""
     out: Path = RUN
     """The cache folder."""
     overwrite: bool = False
-    """Replace whatever in that folder differs from this run."""
+    """Replace whatever in that folder differs from this run, once the run is complete."""
     inspect: bool = False
     """Only print the architecture and the first example's tokens, and draw the token grid."""
     workers: int | None = None
@@ -40,21 +41,20 @@ class Options(InputOptions, ModelOptions):
     """I/N computes part I of N, counted from 0, as in a Slurm array."""
 
 
-def run(options: Options) -> None:
+def run(options: Options, command: str) -> None:
     examples = options.examples()
-    first = next(stream := iter(examples))
+    stream = iter(examples)
+    first = next(stream)
     sees = any(e.images for e in examples) if isinstance(examples, list) else bool(first.images)
     is_maze = "on_path" in first.region_labels
     model = options.open_model(IMAGE_MODEL if sees else TEXT_MODEL, for_mazes=is_maze)
     if options.inspect:
-        print(found := interp.inspect(model, first))
-        if found.figure:
-            interp.figures.save(found.figure, options.out / "token-grid")
+        inspection = interp.inspect(model, first)
+        print(inspection)
+        if inspection.figure:
+            interp.figures.save(inspection.figure, options.out / "token-grid")
             print(f"\nThe token grid is drawn in {options.out / 'token-grid.png'}")
         return
-    part = re.fullmatch(r"(\d+)/(\d+)", options.shard or "")
-    if options.shard and not part:
-        raise InputError(f"--shard takes I/N, such as 0/4, not {options.shard!r}.")
     try:
         cache = interp.capture(
             model,
@@ -67,7 +67,8 @@ def run(options: Options) -> None:
             overwrite=options.overwrite,
             workers=options.workers,
             ray_address=options.ray_address,
-            shard=(int(part[1]), int(part[2])) if part else None,
+            shard=_part(options.shard) if options.shard else None,
+            command=command,
         )
     except interp.PartDone as done:
         print(done)
@@ -75,8 +76,16 @@ def run(options: Options) -> None:
         print(cache)
 
 
+def _part(shard: str) -> tuple[int, int]:
+    numbers = re.fullmatch(r"(\d+)/(\d+)", shard)
+    if not numbers:
+        raise InputError(f"--shard takes I/N, such as 0/4, not {shard!r}.")
+    return int(numbers[1]), int(numbers[2])
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    run_command("experiments.cache", Options, run, argv)
+    name = "experiments.cache"
+    run_command(name, Options, partial(run, command=command_line(name, argv)), argv)
 
 
 if __name__ == "__main__":

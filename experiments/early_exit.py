@@ -1,7 +1,7 @@
 """python -m experiments.early_exit"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -24,7 +24,7 @@ class Options(ModelOptions):
     out: Path | None = None
     """By default runs/early-exit-PROTOCOL."""
     overwrite: bool = False
-    """Replace a finished result."""
+    """Run again in a folder with a finished result, which moves to earlier/ in it."""
 
 
 def run(options: Options) -> None:
@@ -34,16 +34,18 @@ def run(options: Options) -> None:
 
     if options.dtype not in ("auto", "float32"):
         raise InputError("Both protocols run in float32. Leave out --dtype.")
-    path, out = options.layouts, options.out or Path(f"runs/early-exit-{options.protocol}")
+    out = options.out or Path(f"runs/early-exit-{options.protocol}")
+    path = options.layouts
     layouts = actions.read_layouts(path) if path else actions.study_layouts(options.seed)
-    model = options.open_model(TEXT_MODEL, dtype="float32")
+    model = replace(options, dtype="float32").open_model(TEXT_MODEL)
     if options.protocol == "study":
-        print(run_study(model, layouts, out=out, overwrite=options.overwrite))
+        outcome = run_study(model, layouts, out=out, overwrite=options.overwrite)
     else:
         episodes = actions.states_of(layouts, "episodes")
-        print(
-            run_navigator(model, episodes, seed=options.seed, out=out, overwrite=options.overwrite)
+        outcome = run_navigator(
+            model, episodes, seed=options.seed, out=out, overwrite=options.overwrite
         )
+    print(outcome)
     print(f"\nresult.json, the traces, the gate and episodes.png are in {out}")
 
 

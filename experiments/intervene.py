@@ -1,9 +1,11 @@
 """python -m experiments.intervene"""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from tyro.conf import Positional
 
@@ -12,9 +14,10 @@ from experiments._options import InputOptions, ModelOptions
 from interp.cli import run_command, words
 from interp.defaults import IMAGE_MODEL, TEXT_MODEL
 from interp.errors import InputError, listed
+from interp.layers import Layer, Layers, choose_layers
 
-Found = tuple[dict[str, Any], dict[str, Any], list[str]]
-"""Tables, figures and notes."""
+if TYPE_CHECKING:
+    from interp import Example, Model, Result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,132 +53,140 @@ class Options(InputOptions, ModelOptions):
     max_new_tokens: int = 32
     """erase, steer: the limit for one reply."""
     out: Path | None = None
-    """By default runs/intervene-METHOD."""
+    """By default runs/intervene-METHOD. A result with other options moves to earlier/ in it."""
 
 
 def run(options: Options) -> None:
-    from interp import display
-    from interp.results import files as results
-
-    answers: Sequence[str] | None = options.answers
     if options.inputs == "mazes" and options.method in ("patch", "ablate", "lens"):
-        maze = interp.mazes.graded(1, size=options.maze_size, seed=options.seed)[0]
-        wall, floor, own = interp.mazes.pair(maze)
-        examples, answers = [wall, floor], answers or own
+        (maze,) = interp.mazes.graded(1, size=options.maze_size, seed=options.seed)
+        wall, floor, answers = interp.mazes.pair(maze)
+        examples = [wall, floor]
+        options = replace(options, answers=options.answers or answers)
     else:
         examples = list(options.examples())
     default = IMAGE_MODEL if any(example.images for example in examples) else TEXT_MODEL
     model = options.open_model(default, for_mazes=options.inputs == "mazes")
-    method = {"patch": _sweep, "ablate": _sweep, "lens": _lens}.get(options.method, _compare)
-    tables, drawn, notes = method(options, model, examples, answers)
-    out = options.out or Path(f"runs/intervene-{options.method}")
-    shown = [name for name in tables if name != options.method]
-    results.publish(
-        out, f"{options.method.capitalize()}: {model.name}", tables, drawn, shown=shown, notes=notes
-    )
-    print(
-        *notes,
-        *(display.as_text(tables[name]) for name in shown),
-        f"The results are in {out}",
-        sep="\n\n",
-    )
+    methods = {"patch": _patch, "ablate": _ablate, "erase": _erase, "steer": _steer, "lens": _lens}
+    result = methods[options.method](options, model, examples)
+    inputs = [options.inputs] if Path(options.inputs).is_file() else []
+    out = result.save(options.out or f"runs/intervene-{options.method}", inputs=inputs)
+    print(f"{result}\n\nThe results are in {out}")
 
 
-def _pick(examples: Sequence[Any], id: str | None, default: int) -> Any:
-    found = [e for n, e in enumerate(examples) if (n == default if id is None else e.id == id)]
-    if not found:
-        raise InputError(
-            f"There is no example {id or default + 1!r} among {listed(e.id for e in examples)}."
-        )
-    return found[0]
-
-
-def _layers(options: Options, model: Any) -> Any:
-    return words(options.layers) or interp.figures.five_layers(range(model.n_layers))
-
-
-def _sweep(options: Options, model: Any, examples: Sequence[Any], answers: Any) -> Found:
-    if not answers:
-        raise InputError(f"{options.method} needs --answers, two words whose logits are compared.")
-    over: Any = [int(word) if word.isdecimal() else word for word in words(options.over) or ()]
-    over = over[0] if len(over) == 1 and isinstance(over[0], str) else over
-    edited = first = _pick(examples, options.example, 0)
-    settings = {"over": over, "layers": _layers(options, model)}
-    if options.method == "patch":
-        edited = _pick(examples, options.into, 1)
-        sweep = interp.patching_sweep(model, first, edited, answers, **settings)
-    else:
-        sweep = interp.ablation_sweep(model, first, answers, seed=options.seed, **settings)
-    columns = sweep.table.filter(["effect", "random_effect"])
-    drawn = {
-        name: interp.figures.effects(sweep.table, edited, name, title=sweep.note)
-        for name in columns
-    }
-    return {options.method: sweep.table, "largest": sweep.largest}, drawn, [sweep.note]
-
-
-def _lens(options: Options, model: Any, examples: Sequence[Any], _: Any) -> Found:
-    example, by_region = _pick(examples, options.example, 0), options.over == ["regions"]
-    layers = words(options.layers) or [*_layers(options, model), "final"]
-    table = interp.logit_lens(
-        model, example, tokens=options.tokens or "last", regions=by_region, layers=layers
-    )
-    best = table[table["rank"] == 1].assign(token=table["token"].map(repr))
-    wide = best.pivot_table("token", table.columns[1], "layer", aggfunc="first", sort=False)
-    return (
-        {"lens": table, "likeliest": wide.reset_index()},
-        {},
-        [f"The likeliest token by layer in {example.id}."],
-    )
-
-
-def _compare(options: Options, model: Any, examples: Sequence[Any], answers: Any) -> Found:
-    from interp.interventions import comparisons
-    from interp.layers import choose_layers, site_layers
-
-    layer, *more = choose_layers(
-        words(options.layers) or model.n_layers // 2, site_layers("residual", model.n_layers)
-    )
-    if more or not (options.target or (options.head and options.method == "steer")):
-        raise InputError(f"{options.method} needs --target, a label, and takes one layer.")
-    tables = {}
-    if options.method == "erase":
-        settings: dict[str, Any] = {"layer": layer, "tokens": options.tokens, "seed": options.seed}
-        edit, tables["probes"] = comparisons.compare_erasure(
-            model, examples, str(options.target), **settings
-        )
-    else:
-        layer, direction = _direction(options, model, examples, layer)
-        edit = interp.edits.add(options.scale * direction, layer=layer)
-    tables["replies"] = comparisons.compare_answers(
+def _patch(options: Options, model: Model, examples: Sequence[Example]) -> Result:
+    return interp.patching_sweep(
         model,
-        examples[: options.n_shown],
-        edit,
-        answers=answers,
+        _example(examples, options.example, default=0),
+        _example(examples, options.into, default=1),
+        _answers(options),
+        over=_places(options),
+        layers=words(options.layers) or _five_layers(model),
+    )
+
+
+def _ablate(options: Options, model: Model, examples: Sequence[Example]) -> Result:
+    return interp.ablation_sweep(
+        model,
+        _example(examples, options.example, default=0),
+        _answers(options),
+        over=_places(options),
+        layers=words(options.layers) or _five_layers(model),
+        seed=options.seed,
+    )
+
+
+def _lens(options: Options, model: Model, examples: Sequence[Example]) -> Result:
+    layers: Layers = words(options.layers) or [*_five_layers(model), "final"]
+    return interp.lens_analysis(
+        model,
+        _example(examples, options.example, default=0),
+        tokens=options.tokens or "last",
+        regions=options.over == ["regions"],
+        layers=layers,
+    )
+
+
+def _erase(options: Options, model: Model, examples: Sequence[Example]) -> Result:
+    if not options.target:
+        raise InputError("erase needs --target, a label.")
+    return interp.compare_erasure(
+        model,
+        examples,
+        options.target,
+        layer=_one_layer(options, model),
+        tokens=options.tokens,
+        answers=options.answers,
+        n_replies=options.n_shown,
         max_new_tokens=options.max_new_tokens,
         seed=options.seed,
     )
-    return (
-        tables,
-        {},
-        [f"The edit is at layer {layer}. random moves each token as far, in a random direction."],
+
+
+def _steer(options: Options, model: Model, examples: Sequence[Example]) -> Result:
+    if options.head:
+        head = interp.Head.load(options.head)
+        toward = options.classes[0] if options.classes else None
+        edit = interp.steer_by_head(model, head, toward, scale=options.scale)
+    elif options.target and len(options.classes) == 2:
+        toward, away = options.classes
+        edit = interp.steer_by_means(
+            model,
+            examples,
+            options.target,
+            toward,
+            away,
+            layer=_one_layer(options, model),
+            tokens=options.tokens,
+            scale=options.scale,
+        )
+    else:
+        raise InputError("steer needs --target with --classes TOWARD AWAY, or else --head.")
+    return interp.compare_steering(
+        model,
+        examples[: options.n_shown],
+        edit,
+        answers=options.answers,
+        max_new_tokens=options.max_new_tokens,
+        seed=options.seed,
+        options={
+            "scale": options.scale,
+            "target": head.target if options.head else options.target,
+            "classes": options.classes,
+        },
     )
 
 
-def _direction(
-    options: Options, model: Any, examples: Sequence[Any], layer: Any
-) -> tuple[Any, Any]:
-    if options.head:
-        head = interp.Head.load(options.head)
-        if head.source["weights"] != model.weights_id() or head.source["site"] != "residual":
-            raise InputError(f"That head was not fitted on the residual stream of {model.name}.")
-        named = [name for name in head.classes or () if options.classes[:1] == (str(name),)]
-        direction = head.direction(*(named or options.classes[:1]))
-        return head.layer, direction / direction.norm()
-    if len(options.classes) != 2:
-        raise InputError("steer needs --classes TOWARD AWAY, or --head.")
-    cache = interp.capture(model, examples, tokens=options.tokens, layers=[layer])
-    return layer, interp.mean_difference(cache, str(options.target), *options.classes, layer=layer)
+def _example(examples: Sequence[Example], id: str | None, *, default: int) -> Example:
+    """The one with this id, or else the one with the index `default`."""
+    ids = [example.id for example in examples]
+    if id is None and default < len(ids):
+        return examples[default]
+    if id not in ids:
+        raise InputError(f"There is no example {id or default + 1!r} among {listed(ids)}.")
+    return examples[ids.index(id)]
+
+
+def _answers(options: Options) -> tuple[str, str]:
+    if not options.answers:
+        raise InputError(f"{options.method} needs --answers, two words whose logits are compared.")
+    return options.answers
+
+
+def _places(options: Options) -> str | list[str | int]:
+    places = [int(word) if word.isdecimal() else word for word in words(options.over) or ()]
+    return places[0] if len(places) == 1 and isinstance(places[0], str) else places
+
+
+def _five_layers(model: Model) -> list[Layer]:
+    return interp.figures.five_layers(range(model.n_layers))
+
+
+def _one_layer(options: Options, model: Model) -> Layer:
+    wanted = words(options.layers) or model.n_layers // 2
+    layer, *more = choose_layers(wanted, model.architecture.layers())
+    if more:
+        raise InputError(f"{options.method} takes one layer.")
+    return layer
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -20,13 +20,14 @@ def run_command(
     name: str, kind: type[Options], run: Callable[[Options], None], argv: Sequence[str] | None
 ) -> None:
     """Parse the options and run. What the user can put right is a line or two, not a traceback."""
-    argv = sys.argv[1:] if argv is None else [*map(os.fspath, argv)]
+    argv = _arguments(argv)
     config = (tyro.conf.FlagCreatePairsOff,)
     options = tyro.cli(kind, prog=f"python -m {name}", args=argv, config=config)
     from caches import CacheError
     from probes import ProbeError
 
-    log, handler = logging.getLogger("interp"), logging.StreamHandler()
+    log = logging.getLogger("interp")
+    handler = logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
@@ -36,8 +37,8 @@ def run_command(
     except (InputError, CacheError, ProbeError, OSError) as error:
         hint = ""
         if isinstance(error, LoadError) and error.model in SMALL_MODELS:
-            small = shlex.join([*_without_model(argv), "--model", SMALL_MODELS[error.model]])
-            hint = f"\nA small model runs on any laptop: python -m {name} {small}"
+            small = [*_without_model(argv), "--model", SMALL_MODELS[error.model]]
+            hint = f"\nA small model runs on any laptop: {command_line(name, small)}"
         print(f"Error: {error}{hint}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
@@ -47,11 +48,23 @@ def run_command(
         log.removeHandler(handler)
 
 
-def _without_model(argv: Sequence[str]) -> list[str]:
-    pairs = zip(["", *argv], argv, strict=False)
-    return [word for before, word in pairs if "--model" not in (before, word.partition("=")[0])]
+def command_line(name: str, argv: Sequence[str] | None) -> str:
+    """The command as it could be typed again."""
+    return shlex.join(["python", "-m", name, *_arguments(argv)])
 
 
 def words(values: Sequence[str] | None) -> list[str] | None:
     """Values given with spaces or with commas between them."""
-    return None if values is None else [word for v in values for word in v.split(",") if word]
+    if values is None:
+        return None
+    return [word for value in values for word in value.split(",") if word]
+
+
+def _arguments(argv: Sequence[str] | None) -> list[str]:
+    return sys.argv[1:] if argv is None else [os.fspath(word) for word in argv]
+
+
+def _without_model(argv: Sequence[str]) -> list[str]:
+    """Without --model NAME or --model=NAME."""
+    pairs = zip(["", *argv], argv, strict=False)
+    return [word for before, word in pairs if "--model" not in (before, word.partition("=")[0])]

@@ -1,7 +1,8 @@
-"""The default models, which are the studies' own, and the default folders."""
+"""Our version, the default models, which are the studies' own, and the default folder."""
 
 from pathlib import Path
 
+VERSION = "0.2.0"
 IMAGE_MODEL = "Qwen/Qwen3.5-4B"
 TEXT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
 SMALL_MODELS = {

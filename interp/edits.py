@@ -1,114 +1,221 @@
-"""Edits to the residual stream, for `capture` and `generate`.
+"""Edits to activations, for `capture`, `generate` and `logit_difference`.
 
-Each acts at one layer, on `tokens` (a selection's name, or positions) or on `regions` (numbers of
-the example's regions: every visual token that touches one, in every view of the image).
+Each acts at one layer of one site, by default the residual stream. It acts on `tokens` (a
+selection's name, or positions) or on `regions` (numbers of the example's regions: every visual
+token that touches one, in every view of the image).
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 import torch
+from jaxtyping import Float, Int64
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from caches import digest
 from interp.errors import InputError
-from interp.layers import Layer
+from interp.layers import Layer, Regions, Tap, Tokens
 
-Tokens = str | int | Sequence[int]
-Regions = int | Sequence[int] | None
+if TYPE_CHECKING:
+    from concept_erasure import LeaceEraser
+
+
+class Change(Protocol):
+    """What an edit does to the rows that it acts on."""
+
+    def __call__(
+        self, rows: Float[Tensor, "token *shape"], chosen: Int64[Tensor, " token"]
+    ) -> Float[Tensor, "token *shape"]:
+        """New rows, in float32. `chosen` says which of the edit's tokens these are."""
+
+    def n_tokens(self, row_shape: tuple[int, ...]) -> int | None:
+        """How many tokens it has values for, or None if it treats all alike.
+
+        It raises InputError if it cannot act on rows of this shape.
+        """
+
+    @property
+    def parameters(self) -> tuple[object, ...]:
+        """Tensors and JSON values, which differ whenever two changes have different effects."""
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """h becomes keep * h + offset - left @ right @ h."""
+
+    keep: float
+    offset: Float[Tensor, "..."]
+    """A number, one row, or a row for each chosen token."""
+    left: Float[Tensor, "width rank"] | None = None
+    right: Float[Tensor, "rank width"] | None = None
+
+    def __repr__(self) -> str:
+        if self.left is not None:
+            return "erase"
+        return "add" if self.keep else "replace"
+
+    def __call__(
+        self, rows: Float[Tensor, "token *shape"], chosen: Int64[Tensor, " token"]
+    ) -> Float[Tensor, "token *shape"]:
+        offset = self.offset[chosen] if self.offset.ndim == rows.ndim else self.offset
+        edited = self.keep * rows + offset.to(rows)
+        if self.left is not None and self.right is not None:
+            removed = rows.flatten(1) @ self.right.T.to(rows) @ self.left.T.to(rows)
+            edited -= removed.view(rows.shape)
+        return edited
+
+    def n_tokens(self, row_shape: tuple[int, ...]) -> int | None:
+        if self.offset.shape in ((), row_shape):
+            return None
+        if self.offset.shape[1:] == row_shape:
+            return len(self.offset)
+        raise InputError(
+            f"An edit has values of shape {list(self.offset.shape)}, but a row there has the "
+            f"shape {list(row_shape)}. Give one row, or one for each token."
+        )
+
+    @property
+    def parameters(self) -> tuple[object, ...]:
+        return self.keep, self.offset, self.left, self.right
 
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """h becomes keep * h + vector - left @ right @ h."""
+    """A change, and where it acts."""
 
+    change: Change
+    _: KW_ONLY
     layer: Layer
-    tokens: Tokens
-    regions: Regions
-    keep: float
-    vector: Tensor
-    """[d_model], or [token, d_model] with a row for each chosen token."""
-    left: Tensor | None = None
-    right: Tensor | None = None
-    turn: int | None = None
-    """The seed of a rotation of the change, which keeps its size and loses its direction."""
+    site: str = "residual"
+    tokens: Tokens = "all"
+    regions: Regions = None
+    rotation_seed: int | None = None
+    """If set, the change is rotated at random, which keeps its size and loses its direction."""
 
     def __repr__(self) -> str:
-        kind = "erase" if self.left is not None else "add" if self.keep else "replace"
+        kind = f"{self.change!r}" if self.rotation_seed is None else f"random like {self.change!r}"
         where = f"tokens={self.tokens!r}" if self.regions is None else f"regions={self.regions!r}"
-        return (
-            f"Edit({'random like ' * (self.turn is not None)}{kind}, layer={self.layer!r}, {where})"
-        )
+        return f"Edit({kind}, site={self.site!r}, layer={self.layer!r}, {where})"
 
-    def apply(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        """Edit [token, d_model]; `rows` says which of the chosen tokens these are."""
-        wide, vector = hidden.float(), self.vector[rows] if self.vector.ndim == 2 else self.vector
-        edited = self.keep * wide + vector.to(wide)
-        if self.left is not None and self.right is not None:
-            edited -= wide @ self.right.T.to(wide) @ self.left.T.to(wide)
-        if self.turn is not None:
-            edited = wide + (edited - wide) @ _rotation(wide.shape[1], self.turn).to(wide)
-        return edited.to(hidden.dtype)
+    @property
+    def tap(self) -> Tap:
+        return Tap(self.site, self.layer)
+
+    def apply(
+        self, rows: Float[Tensor, "token *shape"], chosen: Int64[Tensor, " token"]
+    ) -> Float[Tensor, "token *shape"]:
+        """The edited rows. `chosen` says which of the edit's tokens these are."""
+        before = rows.float()
+        after = self.change(before, chosen)
+        if self.rotation_seed is not None:
+            step = (after - before).flatten(1)
+            rotation = _rotation(step.shape[1], self.rotation_seed).to(step)
+            after = before + (step @ rotation).view(before.shape)
+        return after.to(rows.dtype)
 
     @cached_property
     def effect(self) -> str:
-        """A hash of what it does, apart from where."""
-        return digest(self.layer, self.keep, self.vector, self.left, self.right, self.turn)
+        """A hash of what it does, apart from the tokens. Stored rows are identified by it."""
+        place = self.layer if self.site == "residual" else str(self.tap)
+        return digest(place, *self.change.parameters, self.rotation_seed)
 
 
 Edits = Edit | Sequence[Edit] | Mapping[str, Edit | Sequence[Edit]] | None
 """The same edits for every example, or each example's own by its id."""
 
 
-def add(vector: Any, *, layer: Layer, tokens: Tokens = "all", regions: Regions = None) -> Edit:
+def add(
+    vector: ArrayLike | Tensor,
+    *,
+    layer: Layer,
+    site: str = "residual",
+    tokens: Tokens = "all",
+    regions: Regions = None,
+) -> Edit:
     """Steer: add a head's direction, say, or a difference of class means."""
-    return Edit(layer, tokens, regions, 1.0, _values(vector))
+    change = Affine(keep=1.0, offset=_offset(vector))
+    return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
 
 
-def patch(values: Any, *, layer: Layer, tokens: Tokens = "all", regions: Regions = None) -> Edit:
-    """Put `values` [token, d_model] in place of the chosen tokens. `activations` reads them."""
-    return Edit(layer, tokens, regions, 0.0, _values(values))
+def patch(
+    values: ArrayLike | Tensor,
+    *,
+    layer: Layer,
+    site: str = "residual",
+    tokens: Tokens = "all",
+    regions: Regions = None,
+) -> Edit:
+    """Put `values`, a row for each chosen token, in their place. `activations` reads them."""
+    change = Affine(keep=0.0, offset=_offset(values))
+    return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
 
 
 def ablate(
-    *, layer: Layer, tokens: Tokens = "all", regions: Regions = None, value: Any = 0.0
+    *,
+    layer: Layer,
+    site: str = "residual",
+    tokens: Tokens = "all",
+    regions: Regions = None,
+    value: ArrayLike | Tensor = 0.0,
 ) -> Edit:
-    """Set the chosen tokens to zero, or to one vector such as a mean."""
-    return Edit(layer, tokens, regions, 0.0, _values(value))
+    """Set the chosen tokens to zero, or to one row such as a mean."""
+    return patch(value, layer=layer, site=site, tokens=tokens, regions=regions)
 
 
-def erase(eraser: Any, *, layer: Layer, tokens: Tokens = "all", regions: Regions = None) -> Edit:
+def erase(
+    eraser: "LeaceEraser",
+    *,
+    layer: Layer,
+    site: str = "residual",
+    tokens: Tokens = "all",
+    regions: Regions = None,
+) -> Edit:
     """Apply a `concept_erasure.LeaceEraser`, such as the one from `fit_eraser`."""
-    left, right = _values(eraser.proj_left), _values(eraser.proj_right)
-    offset = 0.0 if eraser.bias is None else eraser.proj_left @ (eraser.proj_right @ eraser.bias)
-    return Edit(layer, tokens, regions, 1.0, _values(offset), left, right)
+    left = eraser.proj_left
+    right = eraser.proj_right
+    mean_part = 0.0 if eraser.bias is None else left @ (right @ eraser.bias)
+    change = Affine(keep=1.0, offset=_offset(mean_part), left=_finite(left), right=_finite(right))
+    return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
 
 
 def random_like(edit: Edit, *, seed: int = 0) -> Edit:
     """A control that moves each token exactly as far as `edit` would, in a random direction."""
-    return replace(edit, turn=seed)
+    return replace(edit, rotation_seed=seed)
 
 
 @lru_cache(2)
-def _rotation(width: int, seed: int) -> Tensor:
+def _rotation(width: int, seed: int) -> Float[Tensor, "width width"]:
     q, r = torch.linalg.qr(torch.randn(width, width, generator=torch.Generator().manual_seed(seed)))
     return torch.as_tensor(q * r.diagonal().sign())
 
 
-def _values(values: Any) -> Tensor:
+def _finite(values: ArrayLike | Tensor) -> Float[Tensor, "..."]:
     tensor = torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True)
-    if tensor.ndim > 2 or not tensor.isfinite().all():
-        raise InputError("An edit takes finite values, as [d_model] or [token, d_model].")
+    if not tensor.isfinite().all():
+        raise InputError("An edit takes finite values, but these have NaN or infinity.")
+    return tensor
+
+
+def _offset(values: ArrayLike | Tensor) -> Float[Tensor, "..."]:
+    """The row of a single token serves for every chosen token."""
+    tensor = _finite(values)
     return tensor[0] if tensor.ndim == 2 and len(tensor) == 1 else tensor
 
 
 def edits_for(edits: Edits, id: str) -> list[Edit]:
-    own = edits.get(id, ()) if isinstance(edits, Mapping) else edits or ()
-    return [own] if isinstance(own, Edit) else list(own)
+    """The edits of one example."""
+    chosen = edits.get(id) if isinstance(edits, Mapping) else edits
+    return [chosen] if isinstance(chosen, Edit) else list(chosen or ())
 
 
-def check_ids(edits: Edits, ids: set[str]) -> None:
+def describe_edits(edits: Edits) -> str:
+    """In a line, however many examples have their own."""
+    return f"<for {len(edits)} examples>" if isinstance(edits, Mapping) else repr(edits)
+
+
+def check_ids(edits: Edits, ids: Collection[str]) -> None:
     if isinstance(edits, Mapping) and (unknown := [id for id in edits if id not in ids]):
         raise InputError(f"There are edits for {unknown[0]!r}, but no example has that id.")

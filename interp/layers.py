@@ -1,52 +1,71 @@
-"""Naming what is read: a site, and a layer of it."""
+"""Naming what is read or edited: a layer of a site, and some tokens."""
 
 import operator
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, SupportsIndex
 
 from interp.errors import InputError
 
 Layer = int | Literal["final"]
 Layers = int | str | Iterable[int | str] | None
 """One layer or several, as numbers, their digits or "final". None is all that there are."""
-Tap = tuple[str, Layer]
-"""A site and a layer."""
-FINAL: list[Tap] = [("residual", "final")]
+Tokens = str | int | Sequence[int]
+"""A selection such as "last", a span's name, or positions."""
+Regions = int | Sequence[int] | None
+"""Numbers of an example's regions."""
+StackName = Literal["decoder", "tower"]
+"""A stack of blocks. A row of the decoder is a token, and one of the vision tower a patch."""
+
+
+class Tap(NamedTuple):
+    """One layer of one site."""
+
+    site: str
+    layer: Layer
+
+    def __str__(self) -> str:
+        return f"{self.site}/{self.layer}"
+
+
+FINAL = Tap("residual", "final")
 """All that the vocabulary head needs."""
-SITES = ("residual", "attention", "mlp", "vision")
 
 
-def site_layers(site: str, n_blocks: int) -> list[Layer]:
-    """Streams have a layer before and after each block; attention and MLP one for each block."""
-    if site not in SITES:
-        raise InputError(f"There is no site {site!r}. Use one of {', '.join(SITES)}.")
-    layers: list[Layer] = [*range(n_blocks + (site in ("residual", "vision")))]
-    return [*layers, "final"] if site == "residual" else layers
-
-
-def choose_layers(wanted: Any, available: list[Layer]) -> list[Layer]:
-    """The wanted layers, once each and in order of depth. None is all of them."""
+def choose_layers(wanted: Layers, available: Sequence[Layer]) -> list[Layer]:
+    """The wanted layers, once each and in order of depth."""
     if wanted is None:
         return list(available)
-    several = isinstance(wanted, Iterable) and not isinstance(wanted, str)
-    chosen = {_as_layer(layer) for layer in (wanted if several else [wanted])}
+    if isinstance(wanted, str) or not isinstance(wanted, Iterable):
+        wanted = [wanted]
+    chosen = {_normalised(layer) for layer in wanted}
     if not chosen or not chosen <= set(available):
         missing = ", ".join(sorted(map(repr, chosen - set(available)))) or "in the list"
         raise InputError(f"There is no layer {missing}. Choose from {describe(available)}.")
     return [layer for layer in available if layer in chosen]
 
 
-def _as_layer(layer: Any) -> Any:
+def _normalised(layer: object) -> object:
     if isinstance(layer, str):
         return int(layer) if layer.isdecimal() else layer.lower()
-    return operator.index(layer) if hasattr(layer, "__index__") else layer
+    return operator.index(layer) if isinstance(layer, SupportsIndex) else layer
 
 
-def describe(layers: list[Layer]) -> str:
+def by_depth(layers: Iterable[Layer]) -> list[Layer]:
+    """Each layer once, from the shallowest to "final"."""
+    distinct = set(layers)
+    ordered: list[Layer] = [*sorted(layer for layer in distinct if layer != "final")]
+    return [*ordered, "final"] if "final" in distinct else ordered
+
+
+def describe(layers: Sequence[Layer]) -> str:
     numbers = [layer for layer in layers if isinstance(layer, int)]
-    unbroken = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
-    names = [f"{numbers[0]} to {numbers[-1]}"] if unbroken else [*map(str, numbers)]
-    return ", ".join(names + ["'final'"] * ("final" in layers))
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        names = [f"{numbers[0]} to {numbers[-1]}"]
+    else:
+        names = [str(number) for number in numbers]
+    if "final" in layers:
+        names.append("'final'")
+    return ", ".join(names)
 
 
 def depth(layer: Layer, n_blocks: int) -> int:

@@ -1,9 +1,11 @@
+from dataclasses import replace
 from functools import cache
 
 import pytest
 from hypothesis import settings
 
 import interp
+from interp.tracing.engine import Engine
 from tests import checkpoints
 from tests.reference import DEVICE, SMOLLM, SMOLVLM
 
@@ -19,6 +21,19 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(checkpoint):
     return cache(lambda family: interp.load_model(checkpoint(family), device=DEVICE))
+
+
+@pytest.fixture(scope="session")
+def plain(checkpoint):
+    """The same tiny models, kept off the prefix tree."""
+
+    @cache
+    def load(family):
+        model = interp.load_model(checkpoint(family), device=DEVICE)
+        model.architecture = replace(model.architecture, shares_prefixes=False)
+        return model
+
+    return load
 
 
 @pytest.fixture(scope="session")
@@ -41,3 +56,17 @@ def gpt2():
 def maze_cache(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mazes")
     return interp.capture(tiny("qwen3_5"), interp.mazes.examples(), out=folder)
+
+
+@pytest.fixture
+def n_tokens_run(monkeypatch):
+    """The number of tokens in each pass from here on."""
+    counts = []
+    trace = Engine.trace
+
+    def counting(self, target, inputs, visit, method=None):
+        counts.append(visit.n_tokens)
+        return trace(self, target, inputs, visit, method)
+
+    monkeypatch.setattr(Engine, "trace", counting)
+    return counts

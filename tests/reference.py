@@ -12,6 +12,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEVICE = os.environ.get("INTERP_TEST_DEVICE", "cpu")
 INSTRUCTIONS = "Read the following carefully, think it over, and then answer in a few words. "
+MANY = [f"Prompt number {n * 7919}, " * (1 + n % 5) for n in range(120)]
 torch.backends.cudnn.allow_tf32 = False
 
 
@@ -109,3 +110,18 @@ def image_examples():
         {"type": "image", "image": a},
     ]
     return [*examples, interp.Example("two", messages=[{"role": "user", "content": content}])]
+
+
+def files(folder):
+    """The content of each file in a cache, apart from its locks."""
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in paths if ".interp" not in path.parts}
+
+
+def assert_same_cache(got, expected):
+    assert [record.id for record in got.examples] == [record.id for record in expected.examples]
+    assert got.settings["layers"] == expected.settings["layers"]
+    for site in expected.sites:
+        assert got.at(site).table().equals(expected.at(site).table())
+        for layer in expected.at(site).layers:
+            assert error(got.at(site).vectors(layer), expected.at(site).vectors(layer)) < 1e-4

@@ -74,7 +74,7 @@ def test_an_unreachable_default_model_gives_the_command_for_a_small_one(
         raise OSError("no connection\nand a long story")
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("interp.models.model.cached_file", unreachable)
+    monkeypatch.setattr("interp.models.loading.cached_file", unreachable)
     first, second = failure(cache, ["--inputs", inputs], capsys).splitlines()
     assert "Cannot load the model Qwen/" in first and not any(tmp_path.iterdir())
     assert second.endswith(

@@ -1,73 +1,109 @@
-"""Computing and storing what a survey found missing, a bounded window at a time."""
+"""Computing and storing what a cache lacks, a bounded window at a time."""
 
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from itertools import takewhile
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from caches import Block, ShardWriter, Transaction
-from interp.capturing.jobs import Job, Spec, compute, make_jobs
-from interp.capturing.survey import Survey
-from interp.encoding.prompts import Encoder
+from caches.manifest import Identity
+from interp.capturing.computing import compute
+from interp.capturing.contents import Task
+from interp.capturing.jobs import Job, Selection, make_jobs
+from interp.capturing.survey import Entry, Survey
+from interp.encoding.encoder import Encoder
 from interp.errors import OUT_OF_MEMORY, InputError
 from interp.examples import Example
+from interp.layers import StackName, Tap
 
 WINDOW_TOKENS = 2**19
+Progress = Generator[int, None, None]
+"""How many more entries are finished, step by step."""
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where any process puts its shards."""
+
+    folder: Path
+    scratch: Path
+    identity: Identity
+
+    @classmethod
+    def of(cls, transaction: Transaction) -> "Destination":
+        folder = transaction.folder.absolute()
+        return cls(folder, transaction.scratch.absolute(), transaction.identity)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Entries that are planned as one prefix tree."""
+
+    stack: StackName
+    taps: tuple[Tap, ...]
+    examples: dict[str, Example]
+    """By the key of the entry that each gives."""
 
 
 def sharing_order(encoder: Encoder, example: Example) -> list[str]:
     """Examples that begin alike sort together, so windows and workers keep shared prefixes."""
-    parts = (part for turn in example.turns for part in turn["content"])
     return [
-        part["text"] if "text" in part else encoder.picture(part["image"]).digest for part in parts
+        part["text"] if part["type"] == "text" else encoder.pictures.get(part["image"]).digest
+        for turn in example.turns
+        for part in turn["content"]
     ]
 
 
-def windows(found: Survey, keys: Sequence[str], n_tokens: int) -> Iterator[list[str]]:
-    window: list[str] = []
-    size = 0
-    for key in keys:
-        window.append(key)
-        if (size := size + found.work[key][2]) >= n_tokens:
-            yield window
-            window, size = [], 0
-    if window:
-        yield window
+def windows(
+    tasks: Sequence[Task], entries: Mapping[str, Entry], max_tokens: int
+) -> Iterator[Window]:
+    """Each task's consecutive entries, in groups of about `max_tokens` tokens."""
+    for task in tasks:
+        examples: dict[str, Example] = {}
+        n_tokens = 0
+        for key in task.keys:
+            examples[key] = entries[key].example
+            n_tokens += entries[key].n_tokens
+            if n_tokens >= max_tokens:
+                yield Window(task.stack, task.taps, examples)
+                examples = {}
+                n_tokens = 0
+        if examples:
+            yield Window(task.stack, task.taps, examples)
 
 
 def fill_here(
-    transaction: Transaction, encoder: Encoder, spec: Spec, found: Survey, keys: Sequence[str]
-) -> Generator[int, None, None]:
-    for window in windows(found, keys, WINDOW_TOKENS):
-        examples = {key: found.work[key][0] for key in window}
-        yield from fill(
-            transaction.folder, transaction.scratch, encoder, spec, examples, found.jobs
-        )
+    destination: Destination,
+    encoder: Encoder,
+    selection: Selection,
+    survey: Survey,
+    tasks: Sequence[Task],
+) -> Progress:
+    for window in windows(tasks, survey.entries, WINDOW_TOKENS):
+        yield from fill(destination, encoder, selection, window, survey.jobs)
 
 
 def fill(
-    folder: Path,
-    scratch: Path,
+    destination: Destination,
     encoder: Encoder,
-    spec: Spec,
-    examples: Mapping[str, Example],
-    ready: dict[str, Job],
-) -> Generator[int, None, None]:
-    """Compute and store one window of examples, given by key, yielding how many were finished."""
-    again = make_jobs(encoder, spec, [e for key, e in examples.items() if key not in ready])
-    jobs = [ready.get(key) or next(again) for key in examples]
-    for key in examples:
-        ready.pop(key, None)
-    for job, key in zip(jobs, examples, strict=True):
+    selection: Selection,
+    window: Window,
+    ready_jobs: dict[str, Job],
+) -> Progress:
+    """Compute and store one window. It takes jobs out of `ready_jobs`, and makes the rest."""
+    unmade = [example for key, example in window.examples.items() if key not in ready_jobs]
+    new_jobs = make_jobs(encoder, selection, unmade, window.stack)
+    jobs = [ready_jobs.pop(key) if key in ready_jobs else next(new_jobs) for key in window.examples]
+    for job, key in zip(jobs, window.examples, strict=True):
         if job.key != key:
             raise InputError(f"{job.request.prompt.example.title} changed during the run.")
-    with ShardWriter(folder, scratch) as writer:
+    with ShardWriter(destination.folder, destination.scratch, destination.identity) as writer:
         try:
-            for block in compute(encoder, spec, jobs):
+            for block in compute(encoder, jobs, window.taps):
                 writer.add(block)
                 yield len(block.keys)
         except torch.OutOfMemoryError:
@@ -75,18 +111,16 @@ def fill(
 
 
 @contextmanager
-def annotating(transaction: Transaction, blocks: Iterator[Block]) -> Iterator[None]:
+def annotating(destination: Destination, blocks: Iterator[Block]) -> Iterator[None]:
     """Store regions and previews while the model runs, and give up at once if that fails."""
-    failed = threading.Event()
+    given_up = threading.Event()
 
     def store() -> None:
-        with ExitStack() as stack:
-            writers: dict[str, ShardWriter] = {}
-            for block in takewhile(lambda _: not failed.is_set(), blocks):
-                if block.kind not in writers:
-                    writer = ShardWriter(transaction.folder, transaction.scratch)
-                    writers[block.kind] = stack.enter_context(writer)
-                writers[block.kind].add(block)
+        with ShardWriter(destination.folder, destination.scratch, identity=None) as writer:
+            for block in blocks:
+                if given_up.is_set():
+                    return
+                writer.add(block)
 
     with ThreadPoolExecutor(1) as thread:
         storing = thread.submit(store)
@@ -94,4 +128,4 @@ def annotating(transaction: Transaction, blocks: Iterator[Block]) -> Iterator[No
             yield
             storing.result()
         finally:
-            failed.set()
+            given_up.set()

@@ -7,28 +7,35 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-from tqdm.auto import tqdm
-
-from caches import CacheError, Transaction, read_manifest
-from interp.cache.reading import Cache, open_cache
-from interp.capturing.filling import annotating, fill_here, sharing_order
-from interp.capturing.jobs import Spec, make_spec
-from interp.capturing.survey import Survey, changes, survey
-from interp.edits import Edits, Tokens, check_ids
-from interp.encoding.prompts import Encoder
+from caches import CacheError, Store, Transaction, read_manifest
+from caches.manifest import Identity
+from caches.transaction import recorded_identities
+from interp.cache.reading import Cache
+from interp.capturing.contents import Contents, Task
+from interp.capturing.distributed import fill_with_ray
+from interp.capturing.filling import Destination, Progress, fill_here
+from interp.capturing.jobs import Selection, layers_by_site, make_selection
+from interp.capturing.previous import Previous, previous_cache
+from interp.capturing.survey import Survey, survey_examples
+from interp.capturing.update import Update
+from interp.edits import Edits, check_ids, describe_edits
+from interp.encoding.encoder import Encoder
 from interp.errors import InputError
+from interp.examples import Example
 from interp.inputs import Inputs, read_examples
+from interp.layers import Layers, Tokens, by_depth
 from interp.models.hardware import dtype_name
 from interp.models.model import Model
 
 log = logging.getLogger("interp")
-_LIBRARIES = ("torch", "transformers", "nnsight", "pillow")
+
+
+class PartDone(Exception):
+    """One shard of a run has ended well, and there is no cache to return until the others do."""
 
 
 def capture(
@@ -36,7 +43,7 @@ def capture(
     examples: Inputs,
     *,
     tokens: Tokens | None = None,
-    layers: Any = None,
+    layers: Layers = None,
     site: str | Sequence[str] = "residual",
     pool: str | None = None,
     edits: Edits = None,
@@ -45,6 +52,7 @@ def capture(
     workers: int | None = None,
     ray_address: str | None = None,
     shard: tuple[int, int] | None = None,
+    command: str | None = None,
     progress: bool = True,
 ) -> Cache:
     """Cache activations in `out`, or in a folder that lasts as long as the returned cache.
@@ -54,124 +62,136 @@ def capture(
     `pool` stores the tokens' "mean", one row for each of the "regions", or one for each of a
     span's "parts".
 
-    Calling again resumes, and computes only what was added. Anything that would replace stored
-    results is refused unless `overwrite` is set, which still keeps whatever is unchanged.
+    Calling again resumes, and computes only the examples, layers and sites that were added. The
+    folder keeps the layers that it has, and the returned cache shows those that were asked for.
+    Anything that would replace stored rows is refused unless `overwrite` is set, which still keeps
+    whatever is unchanged, and deletes the rest only once the new cache is complete.
 
     `workers` spreads the run over Ray. `shard=(i, n)` computes part i of n, counted from 0, and
-    raises `PartDone` if other parts are still missing.
+    raises `PartDone` if other parts are still missing. `command` is what the cache records as its
+    origin, by default this call.
     """
     if not isinstance(model, Model):
         raise InputError("capture takes the result of interp.load_model(...) as its model.")
     if shard and (not 0 <= shard[0] < shard[1] or overwrite or out is None):
         raise InputError("A shard is I/N with 0 <= I < N. It needs a folder, and cannot overwrite.")
-    with ExitStack() as stack:
-        spool = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="interp-images-")))
+    with ExitStack() as during_run, ExitStack() as while_cache_lives:
+        spool = Path(during_run.enter_context(tempfile.TemporaryDirectory(prefix="interp-images-")))
         given = read_examples(examples, spool=None if ray_address else spool)
         check_ids(edits, {example.id for example in given})
         if tokens is None:
             tokens = "image" if all(example.images for example in given) else "last"
-        spec = make_spec(model, tokens, layers, site, pool, edits)
-        folder = Path(out) if out is not None else Path(tempfile.mkdtemp(prefix="interp-"))
-        scrap = stack.enter_context(ExitStack())
+        selection = make_selection(tokens, pool, edits)
+        wanted = layers_by_site(model.architecture, site, layers, selection)
         if out is None:
-            scrap.callback(shutil.rmtree, folder, ignore_errors=True)
-        encoder = Encoder(model if overwrite else _in_recorded_dtype(model, folder))
-        found = survey(encoder, spec, given, progress=progress)
-        if found.pictures and not model.vision:
-            warnings.warn(
-                f"The token geometry of {model.name} is unknown: its activations are cached, "
-                "but they have no boxes and cannot be mapped onto regions.",
-                stacklevel=2,
-            )
-        transaction = stack.enter_context(
-            Transaction(folder, part=shard and "{}-of-{}".format(*shard))
-        )
-        stored = _begin(transaction, encoder.model, spec, found, overwrite=overwrite)
-        keys = [key for key in _share(encoder, found, shard) if key not in stored]
-        if workers or ray_address:
-            from interp.capturing.distributed import fill_with_ray
+            out = tempfile.mkdtemp(prefix="interp-")
+            while_cache_lives.callback(shutil.rmtree, out, ignore_errors=True)
+        folder = Path(out)
+        if not overwrite:
+            model = _in_recorded_dtype(model, folder)
+        encoder = Encoder(model)
 
-            ray = workers, ray_address
-            steps = fill_with_ray(transaction, encoder.model, spec, found, keys, *ray)
+        # Examples are checked before the weights are identified, which may mean a download.
+        asked = Contents.of(model.architecture, wanted)
+        survey = survey_examples(encoder, selection, asked.stacks, given, progress=progress)
+        _warn_of_unknown_geometry(model, survey)
+        identity = Identity(**model.settings(), tokens=selection.tokens, pool=selection.pool)
+        previous = previous_cache(folder, identity)
+        contents = _with_kept_layers(asked, previous, survey, overwrite=overwrite)
+        if contents.stacks != asked.stacks:
+            survey = survey_examples(encoder, selection, contents.stacks, given, progress=progress)
+
+        def fill(destination: Destination, tasks: Sequence[Task]) -> Progress:
+            if workers or ray_address:
+                return fill_with_ray(
+                    destination,
+                    model,
+                    selection,
+                    survey,
+                    tasks,
+                    n_workers=workers,
+                    address=ray_address,
+                )
+            if any(task.taps for task in tasks):
+                model.loaded()  # its progress bar comes before ours
+            return fill_here(destination, encoder, selection, survey, tasks)
+
+        if not overwrite and _is_up_to_date(folder, previous, contents, survey):
+            log.info("%s holds all of this already.", folder)
         else:
-            if keys:
-                encoder.model.loaded()  # its progress bar comes before ours
-            steps = fill_here(transaction, encoder, spec, found, keys)
-        notes = found.annotations(encoder, spec, stored) if not shard or shard[0] == 0 else iter(())
-        bar = tqdm(desc="Capturing", total=len(keys), disable=not (progress and keys))
-        with annotating(transaction, notes), closing(steps), bar:
-            for n_done in steps:
-                bar.update(n_done)
-        if not transaction.finish(found.records, found.keys):
-            if shard:
-                raise PartDone(f"Part {shard[0]} is done. The last part to end finishes {folder}.")
-            raise CacheError(f"Some shards did not arrive in {folder}. Run again to resume.")
-        cache = open_cache(folder)
-        weakref.finalize(cache.store, scrap.pop_all().close)
+            command = command or _call(model, given, selection, asked)
+            update = Update(encoder, survey, contents, command, shard, fill, progress)
+            _apply(update, folder, identity, overwrite=overwrite)
+        cache = Cache(Store(folder), layers=wanted)
+        weakref.finalize(cache.store, while_cache_lives.pop_all().close)
         return cache
-
-
-class PartDone(Exception):
-    """One shard of a run has ended well, and there is no cache to return until the others do."""
-
-
-def _share(encoder: Encoder, found: Survey, shard: tuple[int, int] | None) -> list[str]:
-    """This process's entries, in the order that keeps shared prefixes together."""
-    keys = sorted(found.work, key=lambda key: sharing_order(encoder, found.work[key][0]))
-    index, n_parts = shard or (0, 1)
-    return keys[len(keys) * index // n_parts : len(keys) * (index + 1) // n_parts]
 
 
 def _in_recorded_dtype(model: Model, folder: Path) -> Model:
     """Where "auto" now means another dtype than it did, a resumed run keeps the old one."""
     manifest = read_manifest(folder)
-    recorded = manifest.settings["dtype"] if manifest else None
-    differs = recorded in ("float32", "bfloat16") and recorded != dtype_name(model.dtype)
-    if differs and model.recipe.dtype == "auto" and model.reloadable:
-        log.info("Keeping %s, the dtype that %s was started in.", recorded, folder)
-        return Model(replace(model.recipe, dtype=str(recorded)), processor=model.processor)
+    identities = [manifest.identity] if manifest else recorded_identities(folder)
+    recorded = {identity["dtype"] for identity in identities if identity}
+    if model.recipe.dtype != "auto" or dtype_name(model.dtype) in recorded:
+        return model
+    if (usable := recorded & {"float32", "bfloat16"}) and model.reloadable:
+        dtype = usable.pop()
+        log.info("Keeping %s, the dtype that %s was started in.", dtype, folder)
+        return Model(replace(model.recipe, dtype=dtype), processor=model.processor)
     return model
 
 
-def _begin(
-    transaction: Transaction, model: Model, spec: Spec, found: Survey, *, overwrite: bool
-) -> set[str]:
-    """Refuse a run that would lose something or not fit, and return what is already stored."""
-    settings = model.settings() | {"tokens": spec.tokens, "pool": spec.pool, "layers": spec.layers}
-    stored, folder = transaction.reusable(settings, overwrite=overwrite), transaction.folder
-    if not overwrite and (loss := changes(transaction.finished_records(), found.records)):
-        raise CacheError(
-            f"{folder} {loss}. Choose another folder, or overwrite, which keeps what is unchanged."
+def _warn_of_unknown_geometry(model: Model, survey: Survey) -> None:
+    if survey.pictures and not model.architecture.vision:
+        warnings.warn(
+            f"The token geometry of {model.name} is unknown: its activations are cached, "
+            "but they have no boxes and cannot be mapped onto regions.",
+            stacklevel=3,
         )
-    missing = [n_rows for key, (_, n_rows, _) in found.work.items() if key not in stored]
-    row_bytes = len(spec.taps) * spec.width(model) * model.dtype.itemsize + 40
-    n_bytes = sum(missing) * row_bytes + 100_000 * len(found.pictures.keys() - stored)
-    free = shutil.disk_usage(folder).free + transaction.n_stale_bytes
-    if n_bytes > free:
-        raise CacheError(
-            f"This run needs about {_size(n_bytes)}, but {folder} has {_size(free)} free. "
-            "Choose fewer layers or tokens, pool them, or use another disk."
-        )
-    log.info(
-        "%d of %d distinct examples to compute, about %s.",
-        len(missing),
-        len(found.work),
-        _size(n_bytes),
-    )
-    info = {
-        "model": model.name,
-        "revision": model.recipe.revision,
-        "model_type": model.config.model_type,
-        "random_weights": model.recipe.random_seed is not None,
-        "n_layers": model.n_layers,
-        "width": spec.width(model),
-        "device": str(model.device),
-        "versions": {name: version(name) for name in _LIBRARIES},
-    }
-    if not stored.issuperset(found.keys):
-        transaction.begin(settings, info)
-    return stored
 
 
-def _size(n_bytes: int) -> str:
-    return str(tqdm.format_sizeof(n_bytes, "B"))
+def _with_kept_layers(
+    asked: Contents, previous: Previous | None, survey: Survey, *, overwrite: bool
+) -> Contents:
+    """A cache keeps its layers, unless an overwrite keeps none of its examples."""
+    if previous is None or (overwrite and not previous.shares_examples_with(survey.records)):
+        return asked
+    return Contents.held_by(previous.manifest).together_with(asked)
+
+
+def _is_up_to_date(
+    folder: Path, previous: Previous | None, contents: Contents, survey: Survey
+) -> bool:
+    """Then nothing is written, not even a lock."""
+    if previous is None or contents != Contents.held_by(previous.manifest):
+        return False
+    try:
+        Store(folder)
+    except CacheError:
+        return False
+    return previous.has_records(survey.records)
+
+
+def _apply(update: Update, folder: Path, identity: Identity, *, overwrite: bool) -> None:
+    part = "{}-of-{}".format(*update.part) if update.part else None
+    with Transaction(folder, identity, overwrite=overwrite, part=part) as transaction:
+        if update.apply(transaction):
+            return
+    if update.part:
+        raise PartDone(f"Part {update.part[0]} is done. The last part to end finishes {folder}.")
+    raise CacheError(f"Some shards did not arrive in {folder}. Run again to resume.")
+
+
+def _call(model: Model, examples: Sequence[Example], selection: Selection, asked: Contents) -> str:
+    """This call, with its defaults filled in and its data only counted."""
+    layers = by_depth(layer for layers in asked.layers.values() for layer in layers)
+    arguments = [
+        repr(model.name),
+        f"<{len(examples)} examples>",
+        f"tokens={selection.tokens!r}",
+        f"layers={layers!r}",
+        f"site={list(asked.layers)!r}",
+        f"pool={selection.pool!r}",
+        f"edits={describe_edits(selection.edits)}",
+    ]
+    return f"interp.capture({', '.join(arguments)})"

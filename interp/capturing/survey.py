@@ -1,169 +1,209 @@
 """Checking every example before the model runs, and noting what a cache will say about each."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from caches import Block, digest
-from interp.capturing.jobs import Job, Spec, make_jobs
-from interp.encoding import selection
-from interp.encoding.prompts import Encoder, Picture
-from interp.errors import InputError, about
+from interp.cache.records import ImageRecord, Message, Record, StackKeys
+from interp.capturing.jobs import Job, Selection, make_job
+from interp.encoding.encoder import Encoder
+from interp.encoding.pictures import Picture
+from interp.encoding.prompts import Prompt
+from interp.encoding.regions import regions_of
+from interp.encoding.rendering import rendering_of
+from interp.errors import about
 from interp.examples import Example
 from interp.images import preview
+from interp.layers import StackName
+from interp.rows.pooling import Pooling
+from interp.rows.spec import Rendering
+from interp.tracing.requests import Request, make_requests
 
+CONTENT_PARTS = ("prompt", "pixels", "edits")
+"""What the short hashes in a record's `content` are of."""
 _KEPT_TOKENS = 2**19
 
 
-@dataclass
+@dataclass(frozen=True)
+class Entry:
+    """One distinct set of rows to store, and an example that gives it."""
+
+    example: Example
+    stack: StackName
+    n_rows: int
+    n_tokens: int
+
+
 class Survey:
-    records: list[dict[str, Any]] = field(default_factory=list)
-    work: dict[str, tuple[Example, int, int]] = field(default_factory=dict)
-    """For each distinct entry: an example that gives it, its number of rows, and of tokens."""
-    jobs: dict[str, Job] = field(default_factory=dict)
-    """The first jobs, so that a small run tokenizes once. A large one does so again, by window."""
-    regions: dict[str, tuple[Example, list[str]]] = field(default_factory=dict)
-    """For each distinct set of regions and tokens: an example with it, and its entries."""
-    pictures: dict[str, Picture] = field(default_factory=dict)
+    def __init__(
+        self, encoder: Encoder, selection: Selection, stacks: Collection[StackName]
+    ) -> None:
+        self.records: list[Record] = []
+        self.entries: dict[str, Entry] = {}
+        self.jobs: dict[str, Job] = {}
+        """The first ones, so that a small run tokenizes once. A large one does so again."""
+        self.region_blocks: dict[str, Block] = {}
+        """Each distinct set of boxes, and of area weights."""
+        self.pictures: dict[str, Picture] = {}
+        self.token_ids: set[int] = set()
+        """Those that are stored as rows of their own."""
+        self.stacks = stacks
+        self._encoder = encoder
+        self._selection = selection
+        self._renderings: set[Rendering] = set()
+        self._weights_keys: dict[Pooling, str] = {}
+        self._n_tokens = 0
 
     @property
-    def keys(self) -> list[str]:
-        """Every entry that the records refer to."""
-        return [*self.work, *self.pictures, *(k for _, own in self.regions.values() for k in own)]
+    def rendering(self) -> Rendering:
+        """What the renderings of all the examples have in common."""
+        shared = {}
+        for field in fields(Rendering):
+            values = {getattr(rendering, field.name) for rendering in self._renderings}
+            shared[field.name] = values.pop() if len(values) == 1 else None
+        return Rendering(**shared)
 
-    def annotations(self, encoder: Encoder, spec: Spec, stored: set[str]) -> Iterator[Block]:
-        """The region and picture entries that are not stored yet."""
-        missing = [example for example, keys in self.regions.values() if not stored >= {*keys}]
-        for job in make_jobs(encoder, spec, missing):
-            blocks = _region_entries(job, None if spec.pool else job.token_rows(encoder, spec))
-            yield from (block for block in blocks if block.keys[0] not in stored)
-        for key, picture in self.pictures.items():
-            if key not in stored:
-                jpeg = torch.frombuffer(bytearray(preview(picture.open())), dtype=torch.uint8)
-                yield Block("pictures", [key], [len(jpeg)], {"jpeg": jpeg})
+    def annotation_needs(self) -> dict[str, frozenset[str]]:
+        """The entries that need no model: boxes, weights and previews."""
+        needs = {key: frozenset(block.tensors) for key, block in self.region_blocks.items()}
+        return needs | dict.fromkeys(self.pictures, frozenset(["jpeg"]))
+
+    def annotations(self, keys: Collection[str]) -> Iterator[Block]:
+        for key in keys:
+            if key in self.region_blocks:
+                yield self.region_blocks[key]
+            else:
+                jpeg = bytearray(preview(self.pictures[key].open()))
+                tensors = {"jpeg": torch.frombuffer(jpeg, dtype=torch.uint8)}
+                yield Block("pictures", [key], [len(jpeg)], tensors)
+
+    def add(self, request: Request) -> None:
+        prompt = request.prompt
+        example = prompt.example
+        keys = {stack: self._add_entry(request, stack) for stack in self.stacks}
+        decoder = keys.get("decoder", StackKeys(None, None))
+        tower = keys.get("tower", StackKeys(None, None))
+        self.pictures.update({picture.digest: picture for picture in prompt.pictures})
+        self._renderings.add(rendering_of(self._encoder.model, prompt))
+        messages = _stored_messages(example)
+        record = Record(
+            id=example.id,
+            group=_default_group(prompt, messages) if example.group is None else example.group,
+            labels=example.labels,
+            region_labels=example.region_labels,
+            messages=messages,
+            reply=example.reply,
+            content=_content(request),
+            images=[_image_record(prompt, index) for index in range(len(prompt.pictures))],
+            regions=None if example.regions is None else self._add_boxes(prompt),
+            rows=decoder.rows,
+            weights=decoder.weights,
+            patches=tower.rows,
+            patch_weights=tower.weights,
+        )
+        self.records.append(record)
+
+    def _add_entry(self, request: Request, stack: StackName) -> StackKeys:
+        prompt = request.prompt
+        job = make_job(self._encoder, self._selection, request, stack)
+        if job.key not in self.entries:
+            self.entries[job.key] = Entry(prompt.example, stack, job.n_rows, len(prompt.ids))
+            self._n_tokens += len(prompt.ids)
+            if self._n_tokens <= _KEPT_TOKENS:
+                self.jobs[job.key] = job
+            if stack == "decoder" and not job.pooled:
+                self.token_ids.update(prompt.ids[request.positions].tolist())
+        has_weights = prompt.example.regions is not None and not job.pooled
+        return StackKeys(job.key, self._add_weights(job) if has_weights else None)
+
+    def _add_weights(self, job: Job) -> str | None:
+        prompt = job.request.prompt
+        with about(prompt.example.title):
+            rows = job.stored_rows(self._encoder.model)
+            pooling = self._encoder.area_weights.pooling(prompt, rows)
+        if pooling is None:
+            return None
+        if pooling not in self._weights_keys:
+            self._weights_keys[pooling] = self._add_block(
+                "weights", region=pooling.target, row=pooling.source, weight=pooling.weight
+            )
+        return self._weights_keys[pooling]
+
+    def _add_boxes(self, prompt: Prompt) -> str:
+        with about(prompt.example.title):
+            rows = regions_of(prompt).info
+        return self._add_block(
+            "regions", box=torch.tensor(rows.box), image=torch.tensor(rows.image)
+        )
+
+    def _add_block(self, kind: str, **tensors: Tensor) -> str:
+        key = digest(kind, *tensors.values())
+        n_rows = len(next(iter(tensors.values())))
+        self.region_blocks.setdefault(key, Block(kind, [key], [n_rows], tensors))
+        return key
 
 
-def survey(encoder: Encoder, spec: Spec, examples: Sequence[Example], *, progress: bool) -> Survey:
-    found, n_tokens = Survey(), 0
-    _hash_pictures(encoder, examples)
-    jobs = make_jobs(encoder, spec, examples)
-    for job in tqdm(jobs, "Checking", len(examples), disable=not progress, delay=2, leave=False):
-        prompt, example = job.request.prompt, job.request.prompt.example
-        if job.key not in found.work:
-            found.work[job.key] = example, job.n_rows, len(prompt.ids)
-            if (n_tokens := n_tokens + len(prompt.ids)) <= _KEPT_TOKENS:
-                found.jobs[job.key] = job
-        found.pictures.update({picture.digest: picture for picture in prompt.pictures})
-        content = {
-            "prompt": digest(prompt.ids if example.reply else prompt.text.encode()),
-            "pixels": digest(*(picture.digest for picture in prompt.pictures)),
-            "edits": digest(*((edit.effect, at.tolist()) for edit, at in job.request.edits)),
-        }
-        turns = _stored_turns(example)
-        same = content["pixels"] if prompt.pictures else digest(turns)
-        record: dict[str, Any] = {
-            "id": example.id,
-            "group": same[:16] if example.group is None else example.group,
-            "labels": example.labels,
-            "region_labels": example.region_labels,
-            "messages": turns,
-            "reply": example.reply and asdict(example.reply),
-            "rows": job.key,
-            "content": " ".join(value[:8] for value in content.values()),
-        }
-        if prompt.pictures:
-            record["images"] = [_image_record(job, index) for index in range(len(prompt.pictures))]
-        if example.regions is not None:
-            with about(example.title):
-                record["regions"] = _regions(found, encoder, spec, job)
-        found.records.append(record)
-    return found
+def survey_examples(
+    encoder: Encoder,
+    selection: Selection,
+    stacks: Collection[StackName],
+    examples: Sequence[Example],
+    *,
+    progress: bool,
+) -> Survey:
+    if encoder.model.sees:
+        encoder.pictures.decode_all(source for example in examples for source in example.images)
+    survey = Survey(encoder, selection, stacks)
+    requests = make_requests(encoder, examples, tokens=selection.tokens, edits=selection.edits)
+    bar = tqdm(requests, "Checking", len(examples), disable=not progress, delay=2, leave=False)
+    for request in bar:
+        survey.add(request)
+    return survey
 
 
-def _hash_pictures(encoder: Encoder, examples: Sequence[Example]) -> None:
-    """Decode images side by side. One that fails is reported later, with its example."""
-
-    def attempt(source: Any) -> None:
-        with suppress(InputError):
-            encoder.picture(source)
-
-    sources = [source for example in examples for source in example.images]
-    distinct = {id(s) if isinstance(s, Image.Image) else str(s): s for s in sources}
-    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
-        list(threads.map(attempt, distinct.values() if encoder.model.sees else ()))
+def _pixels_hash(prompt: Prompt) -> str:
+    return digest(*(picture.digest for picture in prompt.pictures))
 
 
-def _stored_turns(example: Example) -> list[dict[str, str]]:
+def _default_group(prompt: Prompt, messages: list[Message]) -> str:
+    """Examples with the same images, or without images the same text, share a group."""
+    return (_pixels_hash(prompt) if prompt.pictures else digest(messages))[:16]
+
+
+def _content(request: Request) -> str:
+    prompt = request.prompt
+    hashes = {
+        "prompt": digest(prompt.ids if prompt.example.reply else prompt.text.encode()),
+        "pixels": _pixels_hash(prompt),
+        "edits": digest(*((p.edit.effect, p.positions.tolist()) for p in request.edits)),
+    }
+    return " ".join(hashes[part][:8] for part in CONTENT_PARTS)
+
+
+def _stored_messages(example: Example) -> list[Message]:
     """The conversation as text. An image leaves its file's name, and none of its path."""
+    messages = []
+    for turn in example.turns:
+        content = ""
+        for part in turn["content"]:
+            if part["type"] == "text":
+                content += part["text"]
+            elif isinstance(part["image"], Image.Image):
+                content += "[image]\n"
+            else:
+                content += f"[image: {Path(part['image']).name}]\n"
+        messages.append(Message(role=turn["role"], content=content))
+    return messages
 
-    def text(part: dict[str, Any]) -> str:
-        if "text" in part:
-            return str(part["text"])
-        named = not isinstance(part["image"], Image.Image)
-        return f"[image: {Path(part['image']).name}]\n" if named else "[image]\n"
 
-    return [{"role": t["role"], "content": "".join(map(text, t["content"]))} for t in example.turns]
-
-
-def _image_record(job: Job, index: int) -> dict[str, Any]:
-    prompt = job.request.prompt
+def _image_record(prompt: Prompt, index: int) -> ImageRecord:
+    picture = prompt.pictures[index]
     views = prompt.layouts[index].views if prompt.layouts else []
     tiles = [view.box for view in views if not view.thumbnail]
-    return {
-        "key": prompt.pictures[index].digest,
-        "size": prompt.pictures[index].size,
-        "tiles": tiles,
-    }
-
-
-def _regions(found: Survey, encoder: Encoder, spec: Spec, job: Job) -> list[str]:
-    """The keys of the entries for the regions' boxes and, if the rows allow it, their weights."""
-    prompt = job.request.prompt
-    rows = None if spec.pool else job.token_rows(encoder, spec)
-    name = digest(*prompt.regions, *([rows.image, rows.box] if rows else []))
-    if name not in found.regions:
-        found.regions[name] = (
-            prompt.example,
-            [block.keys[0] for block in _region_entries(job, rows)],
-        )
-    return found.regions[name][1]
-
-
-def _region_entries(job: Job, rows: selection.Rows | None) -> Iterator[Block]:
-    boxes = selection.region_rows(job.request.prompt)
-    yield _entry("regions", box=boxes.box, image=boxes.image)
-    if rows and (weights := selection.region_weights(job.request.prompt, rows)) is not None:
-        region, row = weights.nonzero().T
-        yield _entry("weights", region=region, row=row, weight=weights[region, row])
-
-
-def _entry(kind: str, **tensors: torch.Tensor) -> Block:
-    copies = {name: tensor.clone().contiguous() for name, tensor in tensors.items()}
-    return Block(kind, [digest(kind, *copies.values())], [len(next(iter(copies.values())))], copies)
-
-
-def changes(old: Sequence[dict[str, Any]], new: Sequence[dict[str, Any]]) -> str | None:
-    """What a finished cache would lose if these records replaced its own."""
-    now = {record["id"]: record for record in new}
-    if gone := [record["id"] for record in old if record["id"] not in now]:
-        return f"holds {len(gone)} examples that are not among these, such as {gone[0]!r}"
-    changed = [
-        (record, now[record["id"]]) for record in old if record["rows"] != now[record["id"]]["rows"]
-    ]
-    if not changed:
-        return None
-    before, after = (record["content"].split() for record in changed[0])
-    names = [
-        n for n, a, b in zip(("prompt", "pixels", "edits"), before, after, strict=True) if a != b
-    ]
-    return (
-        f"holds other versions of {len(changed)} of these examples: {changed[0][0]['id']!r} "
-        f"differs in its {' and '.join(names) or 'tokens, spans or pooled regions'}"
-    )
+    return ImageRecord(key=picture.digest, size=picture.size, tiles=tiles)

@@ -1,176 +1,96 @@
-"""Which tokens of a prompt are wanted, and how they become stored rows."""
+"""Which tokens of a prompt are read, and which are edited."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from interp.edits import Edit, Edits, Regions, Tokens, edits_for
-from interp.encoding.prompts import Encoder, Prompt
+from interp.edits import Edit
+from interp.encoding.encoder import Encoder
+from interp.encoding.prompts import Positions, Prompt
+from interp.encoding.regions import region_positions
 from interp.errors import InputError
-from interp.geometry import area_weights, bounding_boxes, overlaps
-from interp.layers import choose_layers, site_layers
-
-POOLS = ("mean", "regions", "parts")
+from interp.layers import Regions, Tokens, choose_layers
+from interp.models.architecture import Architecture
 
 
-@dataclass(frozen=True)
-class Rows:
-    """What each row stands for. -1 and NaN mean that a field does not apply."""
-
-    position: Tensor
-    token_id: Tensor
-    image: Tensor
-    box: Tensor
-
-    @staticmethod
-    def blank(n_rows: int) -> "Rows":
-        none = torch.full((3, n_rows), -1)
-        return Rows(none[0], none[1], none[2], torch.full((n_rows, 4), torch.nan))
-
-    def __len__(self) -> int:
-        return len(self.position)
+@dataclass(frozen=True, eq=False)
+class PlacedEdit:
+    edit: Edit
+    positions: Positions
 
 
-def positions(encoder: Encoder, prompt: Prompt, tokens: Tokens) -> np.ndarray:
-    """The chosen positions, in sequence order."""
-    found, n_tokens = _positions(encoder, prompt, tokens), len(prompt.ids)
-    if isinstance(tokens, str) and tokens in ("all", "last"):
-        return found
-    if not len(found):
+def select(encoder: Encoder, prompt: Prompt, tokens: Tokens, regions: Regions = None) -> Positions:
+    """The tokens that touch `regions` if those are given, and else `tokens`, in sequence order."""
+    if regions is not None:
+        return region_positions(prompt, regions)
+    if isinstance(tokens, str):
+        positions = _named_positions(encoder, prompt, tokens)
+    else:
+        positions = _numbered_positions(tokens, len(prompt.ids))
+    if not len(positions):
         raise InputError(f"The selection {tokens!r} holds none of its tokens. Choose other tokens.")
-    if found.min() < -n_tokens or found.max() >= n_tokens:
+    return positions
+
+
+def _numbered_positions(tokens: Tokens, n_tokens: int) -> Positions:
+    positions = np.array(tokens, dtype=np.int64).reshape(-1)
+    if ((positions < -n_tokens) | (positions >= n_tokens)).any():
         raise InputError(f"It has {n_tokens} tokens, so not all of the positions {tokens}.")
-    return np.unique(found % n_tokens)
+    return np.unique(positions % n_tokens)
 
 
-def _positions(encoder: Encoder, prompt: Prompt, tokens: Tokens) -> np.ndarray:
-    every = np.arange(len(prompt.ids))
-    if not isinstance(tokens, str):
-        return np.array(tokens, dtype=np.int64).reshape(-1)
-    if tokens in ("all", "last"):
-        return every if tokens == "all" else every[-1:].copy()
-    if tokens == "image":
-        if not prompt.pictures:
-            raise InputError("It has no image. Choose the tokens 'last' or 'all' instead.")
-        main = [at[layout.main] for at, layout in zip(prompt.visual, prompt.layouts, strict=False)]
-        return np.concatenate(main or prompt.visual)
-    if tokens == "response" and prompt.example.reply:
-        return every[prompt.n_before_reply :]
-    return np.concatenate([every[:0], *(p for p in encoder.span(prompt, tokens) if p is not None)])
+def _named_positions(encoder: Encoder, prompt: Prompt, name: str) -> Positions:
+    n_tokens = len(prompt.ids)
+    if name == "all":
+        return np.arange(n_tokens)
+    if name == "last":
+        return np.array([n_tokens - 1])
+    if name == "image":
+        return _image_positions(prompt)
+    if name == "response" and prompt.example.reply:
+        return np.arange(prompt.n_before_reply, n_tokens)
+    return np.unique(np.concatenate([np.empty(0, np.int64), *encoder.span(prompt, name)]))
 
 
-def token_rows(prompt: Prompt, chosen: np.ndarray) -> Rows:
-    image, box = np.full(len(prompt.ids), -1), np.full((len(prompt.ids), 4), np.nan, np.float32)
-    for index, (at, layout) in enumerate(zip(prompt.visual, prompt.layouts, strict=False)):
-        image[at], box[at] = index, layout.boxes.numpy()
-    columns = (chosen, prompt.ids[chosen], image[chosen], box[chosen])
-    return Rows(*map(torch.from_numpy, columns))
+def _image_positions(prompt: Prompt) -> Positions:
+    """Every visual token that is not a thumbnail's."""
+    if not prompt.pictures:
+        raise InputError("It has no image. Choose the tokens 'last' or 'all' instead.")
+    if prompt.lacks_geometry:
+        return np.concatenate(prompt.visual)
+    pairs = zip(prompt.visual, prompt.layouts, strict=True)
+    return np.concatenate([positions[~layout.in_thumbnail] for positions, layout in pairs])
 
 
-def patch_rows(encoder: Encoder, prompt: Prompt) -> Rows:
-    """The vision tower's patches, without a thumbnail's."""
-    model = encoder.model
-    assert model.vision and model.vision.patch_boxes
-    positions(encoder, prompt, "image")
-    views = [(i, v) for i, layout in enumerate(prompt.layouts) for v in layout.views]
-    boxes = [(i, model.vision.patch_boxes(model.config, v)) for i, v in views if not v.thumbnail]
-    image = torch.cat([torch.full((len(box),), index) for index, box in boxes])
-    box = torch.cat([box for _, box in boxes])
-    return replace(Rows.blank(len(box)), position=torch.arange(len(box)), image=image, box=box)
-
-
-def region_rows(prompt: Prompt) -> Rows:
-    regions, owners = prompt.regions
-    return replace(Rows.blank(len(owners)), image=owners, box=bounding_boxes(regions))
-
-
-def region_weights(prompt: Prompt, rows: Rows) -> Tensor | None:
-    """Area weights [region, row], or None unless the rows hold all of each image's tokens."""
-    regions, owners = prompt.regions
-    if not prompt.layouts:
-        return None
-    weights = torch.zeros(len(owners), len(rows))
-    for index in owners.unique().tolist():
-        own, layout, here = rows.image == index, prompt.layouts[index], owners == index
-        if (rows.token_id >= 0).all():
-            own &= torch.isin(rows.position, torch.from_numpy(prompt.visual[index][layout.main]))
-        if own.sum() < layout.main.sum():
-            return None
-        weights[here.nonzero(), own.nonzero().T] = area_weights(regions[here], rows.box[own])
-    return weights
-
-
-def pooling(
-    encoder: Encoder, prompt: Prompt, rows: Rows, tokens: Tokens, pool: str
-) -> tuple[Tensor, Rows]:
-    """Weights [pooled row, row], and what the pooled rows stand for."""
-    if pool == "mean":
-        return torch.full((1, len(rows)), 1 / len(rows)), Rows.blank(1)
-    if pool == "regions":
-        _need_geometry(prompt)
-        weights = region_weights(prompt, rows)
-        if weights is None:
-            raise InputError("Pooling by regions needs the image's tokens. Choose tokens 'image'.")
-        return weights, region_rows(prompt)
-    if not isinstance(tokens, str) or tokens not in prompt.example.spans:
-        raise InputError("Pooling by parts needs the name of one of its spans as the tokens.")
-    inside = [np.isin(rows.position, [] if p is None else p) for p in encoder.span(prompt, tokens)]
-    weights = torch.from_numpy(np.stack(inside)).float()
-    return weights / weights.sum(1, keepdim=True).clamp(min=1), Rows.blank(len(weights))
-
-
-def region_positions(prompt: Prompt, regions: Any) -> np.ndarray:
-    """Every visual token that touches one of these regions, in any view."""
-    _need_geometry(prompt)
-    (shapes, owners), found = prompt.regions, []
-    for index in np.array(regions, dtype=np.int64).reshape(-1).tolist():
-        if not 0 <= index < len(owners):
-            raise InputError(f"It has {len(owners)} regions, so no region {index}.")
-        image = int(owners[index])
-        areas = overlaps(shapes[index : index + 1], prompt.layouts[image].boxes)[0]
-        # Edges that coincide up to rounding do not touch.
-        found.append(prompt.visual[image][(areas > 1e-4 * areas.max()).numpy()])
-    if not sum(map(len, found)):
-        raise InputError(f"No visual token touches the regions {regions}.")
-    return np.unique(np.concatenate(found))
-
-
-def _need_geometry(prompt: Prompt) -> None:
-    if prompt.pictures and not prompt.layouts:
-        raise InputError("This model's token geometry is unknown, so regions cannot be placed.")
-
-
-def chosen(encoder: Encoder, prompt: Prompt, tokens: Tokens, regions: Regions) -> np.ndarray:
-    if regions is None:
-        return positions(encoder, prompt, tokens)
-    return region_positions(prompt, regions)
-
-
-def place_edits(encoder: Encoder, prompt: Prompt, edits: Edits) -> list[tuple[Edit, np.ndarray]]:
-    """The example's edits, checked, each with its positions."""
-    model, placed = encoder.model, []
-    for edit in edits_for(edits, prompt.example.id):
-        if choose_layers(edit.layer, site_layers("residual", model.n_layers)) != [edit.layer]:
-            raise InputError(f"An edit's layer is one number or 'final', not {edit.layer!r}.")
-        # What counts from the end means the prompt's end, as it did while the reply was generated.
-        explicit = None if isinstance(edit.tokens, str) else np.reshape(edit.tokens, -1)
-        before = replace(prompt, ids=prompt.ids[: prompt.n_before_reply])
-        from_end = edit.tokens == "last" if explicit is None else (explicit < 0).any()
-        own = before if from_end else prompt
-        at = chosen(encoder, own, edit.tokens, edit.regions)
-        if (
-            explicit is not None
-            and edit.vector.ndim == 2
-            and list(explicit % len(own.ids)) != list(at)
-        ):
+def place_edit(encoder: Encoder, prompt: Prompt, edit: Edit) -> PlacedEdit:
+    """The edit with its positions in this prompt, checked against the model."""
+    n_valued = check_edit(encoder.model.architecture, edit)
+    if _counts_from_the_end(edit.tokens):
+        # That is the prompt's end, as it was while the reply was generated.
+        prompt = replace(prompt, ids=prompt.ids[: prompt.n_before_reply])
+    positions = select(encoder, prompt, edit.tokens, edit.regions)
+    if n_valued is None:
+        return PlacedEdit(edit, positions)
+    if not isinstance(edit.tokens, str):
+        as_given = np.reshape(edit.tokens, -1) % len(prompt.ids)
+        if not np.array_equal(as_given, positions):
             raise InputError("An edit with a value for each token takes its positions in order.")
-        if edit.vector.shape not in ((), (model.d_model,), (len(at), model.d_model)):
-            raise InputError(
-                f"An edit has values of shape {list(edit.vector.shape)} for {len(at)} tokens of "
-                f"width {model.d_model}. Give one vector, or one for each token."
-            )
-        placed.append((edit, at))
-    return placed
+    if n_valued != len(positions):
+        raise InputError(
+            f"An edit has values for {n_valued} tokens, but acts on {len(positions)}. "
+            "Give one row, or one for each token."
+        )
+    return PlacedEdit(edit, positions)
+
+
+def check_edit(architecture: Architecture, edit: Edit) -> int | None:
+    """Refuse an edit that does not fit the model. Returns how many tokens it has values for."""
+    if architecture.site(edit.site).stack != "decoder":
+        raise InputError(f"The site {edit.site!r} is in the vision tower, which is not edited.")
+    if choose_layers(edit.layer, architecture.layers(edit.site)) != [edit.layer]:
+        raise InputError(f"An edit's layer is one number or 'final', not {edit.layer!r}.")
+    return edit.change.n_tokens(architecture.row_shape(edit.site))
+
+
+def _counts_from_the_end(tokens: Tokens) -> bool:
+    return tokens == "last" if isinstance(tokens, str) else bool((np.array(tokens) < 0).any())

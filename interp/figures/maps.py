@@ -72,7 +72,7 @@ def effects(
 
     places = by_layer.columns.tolist()
     places_are_regions = not any(isinstance(place, str) for place in places)
-    if places_are_regions and len(example.images) == 1:
+    if places_are_regions and example.regions is not None and len(example.images) == 1:
         image = open_image(example.images[0])
         boxes = bounding_boxes(as_regions(example.regions))[places]
         values = {f"Layer {layer}": by_layer.loc[layer] for layer in five_layers(by_layer.index)}

@@ -1,6 +1,6 @@
 """Greedy generation, whose replies `capture` can replay."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,18 +8,20 @@ import torch
 from tqdm.auto import tqdm
 
 from interp.edits import Edit, Edits, check_ids, edits_for
-from interp.encoding.prompts import Encoder
-from interp.encoding.selection import place_edits
+from interp.encoding.encoder import Encoder
+from interp.encoding.selection import check_edit
 from interp.errors import OUT_OF_MEMORY, InputError, about
 from interp.examples import Example, Reply
 from interp.inputs import Inputs, read_examples
 from interp.models.model import Model
-from interp.tracing.decoding import decode
-from interp.tracing.requests import Request, token_keys
+from interp.tracing.decoding import ReplyRequest, decode_plain
+from interp.tracing.requests import make_requests, token_keys
 from interp.tracing.run import Runner
+from interp.tracing.tree_decoding import decode_on_tree
 
 _TURN_ENDS = ("<|im_end|>", "<end_of_turn>", "<|eot_id|>", "<end_of_utterance>")
-_CPU_BATCH, _GPU_BATCH = 32, 64
+_CPU_BATCH = 32
+_GPU_BATCH = 64
 
 
 def generate(
@@ -36,9 +38,10 @@ def generate(
     "all" or "response" also act on every new token.
     """
     given = read_examples(examples)
-    replied = replies(model, given, max_new_tokens=max_new_tokens, edits=edits)
-    found = {e.id: e for e in tqdm(replied, "Generating", len(given), disable=not progress or None)}
-    return [found[example.id] for example in given]
+    as_they_end = replies(model, given, max_new_tokens=max_new_tokens, edits=edits)
+    bar = tqdm(as_they_end, "Generating", len(given), disable=None if progress else True)
+    by_id = {example.id: example for example in bar}
+    return [by_id[example.id] for example in given]
 
 
 def replies(
@@ -49,53 +52,66 @@ def replies(
         raise InputError(f"The token limit must be at least 1, not {max_new_tokens}.")
     check_ids(edits, {example.id for example in examples})
     encoder = Encoder(model)
-    requests = [_request(encoder, example, edits) for example in examples]
-    requests.sort(key=lambda request: token_keys(model, request).tobytes())
-    runner, stop = Runner(encoder), _stop_tokens(model)
-    context = getattr(model.text_config, "max_position_embeddings", None) or 2**31
-    size = _CPU_BATCH if model.device.type == "cpu" else _GPU_BATCH
-    while requests:
-        batch, ended = requests[:size], set()
-        limits = [min(max_new_tokens, context - len(request.prompt.ids)) for request in batch]
-        own = [edits_for(edits, request.prompt.example.id) for request in batch]
-        steering = [[edit for edit in found if _acts_on_new(edit)] for found in own]
+    waiting = _reply_requests(encoder, examples, edits, max_new_tokens)
+    waiting.sort(key=lambda asked: token_keys(model.architecture, asked.request).tobytes())
+    runner = Runner(encoder)
+    decode = decode_on_tree if runner.engine.on_tree else decode_plain
+    stop_tokens = _stop_tokens(model)
+    batch_size = _CPU_BATCH if model.device.type == "cpu" else _GPU_BATCH
+    while waiting:
+        batch = waiting[:batch_size]
+        ended = set()
         try:
-            for index, ids in decode(runner, batch, steering, limits=limits, stop=stop):
-                ended.add(index)
-                reply = Reply(encoder.decode(ids), tuple(ids), finished=ids[-1] in stop)
-                yield replace(batch[index].prompt.example, reply=reply)
+            for decoded in decode(runner, batch, stop_tokens):
+                ended.add(decoded.index)
+                ids = decoded.token_ids
+                reply = Reply(encoder.decode(ids), tuple(ids), finished=ids[-1] in stop_tokens)
+                yield replace(batch[decoded.index].request.prompt.example, reply=reply)
         except torch.OutOfMemoryError:
-            if size == 1:
+            if batch_size == 1:
                 raise InputError(OUT_OF_MEMORY) from None
-            size //= 2
-        requests = [request for index, request in enumerate(requests) if index not in ended]
+            batch_size //= 2
+        waiting = [asked for index, asked in enumerate(waiting) if index not in ended]
 
 
-def _acts_on_new(edit: Edit) -> bool:
-    return edit.regions is None and str(edit.tokens) in ("all", "response")
+def _reply_requests(
+    encoder: Encoder, examples: Sequence[Example], edits: Edits, max_new_tokens: int
+) -> list[ReplyRequest]:
+    architecture = encoder.model.architecture
+    on_prompt = {}
+    for example in examples:
+        with about(example.title):
+            if example.turns[-1]["role"] == "assistant":
+                raise InputError(
+                    "It ends with the assistant's turn, so there is nothing to reply to."
+                )
+        on_prompt[example.id] = [e for e in edits_for(edits, example.id) if _name(e) != "response"]
+    unanswered = [replace(example, reply=None) for example in examples]
+    asked = []
+    for request in make_requests(encoder, unanswered, tokens="last", edits=on_prompt):
+        example = request.prompt.example
+        n_tokens = len(request.prompt.ids)
+        steering = [e for e in edits_for(edits, example.id) if _name(e) in ("all", "response")]
+        with about(example.title):
+            encoder.check_length(n_tokens + 1)
+            if any(check_edit(architecture, edit) is not None for edit in steering):
+                raise InputError("An edit on new tokens takes one row, which serves for them all.")
+        room = architecture.max_tokens - n_tokens if architecture.max_tokens else max_new_tokens
+        asked.append(ReplyRequest(request, steering, min(max_new_tokens, room)))
+    return asked
 
 
-def _request(encoder: Encoder, example: Example, edits: Edits) -> Request:
-    with about(example.title):
-        if example.turns[-1]["role"] == "assistant":
-            raise InputError("It ends with the assistant's turn, so there is nothing to reply to.")
-        prompt = encoder.encode(replace(example, reply=None))
-        encoder.check_length(len(prompt.ids) + 1)
-        own = edits_for(edits, example.id)
-        if any(e.vector.shape[-1:] not in ((), (encoder.model.d_model,)) for e in own) or any(
-            _acts_on_new(edit) and edit.vector.ndim == 2 for edit in own
-        ):
-            raise InputError("An edit on new tokens takes one vector of the model's width.")
-        now = [e for e in own if e.regions is not None or str(e.tokens) != "response"]
-        return Request(prompt, np.array([len(prompt.ids) - 1]), place_edits(encoder, prompt, now))
+def _name(edit: Edit) -> str | None:
+    """The name of the selection that it acts on, if it has one."""
+    return edit.tokens if edit.regions is None and isinstance(edit.tokens, str) else None
 
 
 def _stop_tokens(model: Model) -> set[int]:
     """Checkpoints name the end of a turn in different places, and some in none."""
     added = model.tokenizer.get_added_vocab()
-    named: Iterable[int | list[int] | None] = (
+    named = (
         model.loaded().generation_config.eos_token_id,
-        getattr(model.text_config, "eos_token_id", None),
+        model.architecture.eos_token_ids,
         model.tokenizer.eos_token_id,
         [added[token] for token in _TURN_ENDS if token in added],
     )

@@ -1,121 +1,159 @@
-"""Running a gate live: passes stop at the head that is sure, and the shared prefix stays warm."""
+"""Running a gate live: each example runs only as far as the first head that is sure of it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from interp.capturing.jobs import Job, make_jobs, make_spec
-from interp.encoding.prompts import Encoder
+from interp.capturing.jobs import Job, Selection, make_jobs
+from interp.encoding.encoder import Encoder
 from interp.errors import InputError
+from interp.inference.warm_prefix import WarmPrefix
 from interp.inputs import Inputs, read_examples
-from interp.layers import depth
+from interp.layers import Layer, Tap, depth
 from interp.models.model import Model
 from interp.probing.gating import EarlyExit
 from interp.probing.heads import Head
-from interp.tracing.plan import n_common
-from interp.tracing.requests import horizon, n_needed, token_keys
-from interp.tracing.run import Kept, Runner
-from interp.tracing.tree import Memory
+from interp.rows.pooling import pool_examples
+from interp.text import Label
+from interp.tracing.requests import Request, n_needed
+from interp.tracing.run import Runner
 
 _BATCH_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Prediction:
+    id: str
+    prediction: Label
+    confidence: float
+    layer: Layer
+    blocks: list[int]
+    """Those that ran for it."""
+
+
+@dataclass(frozen=True)
+class _Undecided:
+    """An example that no head has accepted yet."""
+
+    job: Job
+    request: Request
+    """For the whole stream after the warm prefix, from which the next stage resumes."""
 
 
 class Predictor:
     """Call it with one example or many. Each leaves its batch at the head that accepts it."""
 
     def __init__(self, model: Model, policy: EarlyExit, *, keep_warm: bool = True) -> None:
-        source = policy.heads[0].source
-        if changed := [name for name, value in model.settings().items() if value != source[name]]:
+        spec = policy.spec
+        changed = [name for name, value in model.settings().items() if value != getattr(spec, name)]
+        if changed:
             raise InputError(
-                f"The gate was made for {source['model']} in {source['dtype']}, and this model "
-                f"differs in its {' and '.join(changed)}. Load that one, or fit the gate again."
+                f"The gate was made for {policy.heads[0].model_name} in {spec.dtype}, and this "
+                f"model differs in its {' and '.join(changed)}. Load that one, or fit the gate "
+                "again."
             )
-        self.model, self.policy = model, policy
-        self._spec = make_spec(
-            model, source["tokens"], None, "residual", source["stored_pool"], None
-        )
+        self.model = model
+        self.policy = policy
+        self._selection = Selection(spec.tokens, spec.pool)
         self._runner = Runner(Encoder(model))
-        self._keep_warm = keep_warm and self._runner.engine.branches
-        self._prefix: np.ndarray | None = None
-        self._warm = Memory()
+        self._keep_warm = keep_warm and self._runner.engine.on_tree
+        self._warm = WarmPrefix(self._runner)
 
     def __call__(self, examples: Inputs) -> pd.DataFrame:
         """A line for each example: id, prediction, confidence, exit layer, blocks that ran."""
         given = read_examples([examples] if isinstance(examples, str) else examples)
         encoder = self._runner.encoder
-        jobs = list(make_jobs(encoder, self._spec, given))
-        encoder.forget_pictures()
+        jobs = list(make_jobs(encoder, self._selection, given, "decoder"))
+        encoder.forget_images()
         if self._keep_warm:
-            self._warm_up(jobs)
-        longest = max(len(job.request.prompt.ids) for job in jobs) - len(self._warm.nodes)
-        size = max(1, _BATCH_BYTES // (4 * self.model.d_model * longest))
-        parts = [self._predict(jobs[start : start + size]) for start in range(0, len(jobs), size)]
-        return pd.DataFrame([line for part in parts for line in part])
-
-    def _warm_up(self, jobs: Sequence[Job]) -> None:
-        """Keep the state of the prefix that every example so far has begun with."""
-        first = jobs[0].request
-        prefix = token_keys(self.model, first) if self._prefix is None else self._prefix
-        for job in jobs:
-            prefix = prefix[
-                : n_common(prefix, token_keys(self.model, job.request)[: job.request.rows[0]])
-            ]
-        ahead = horizon(self.model, first.prompt)
-        while ahead is not None and len(prefix) and ahead[len(prefix) - 1] >= len(prefix):
-            prefix = prefix[:-1]
-        if self._prefix is None or len(prefix) < len(self._prefix):
-            kept = Kept()
-            if len(prefix):
-                request = replace(first, rows=np.array([len(prefix) - 1]))
-                self._runner.read([request], [("residual", self.model.n_layers)], kept=kept)
-            self._prefix, self._warm = prefix, kept.memory
-
-    def _predict(self, jobs: Sequence[Job]) -> list[dict[str, object]]:
-        model, heads, n_warm = self.model, self.policy.heads, len(self._warm.nodes)
-        going = {
-            index: replace(job.request, rows=np.arange(n_warm, n_needed(model, job.request)))
-            for index, job in enumerate(jobs)
+            self._warm.fit([job.request for job in jobs])
+        longest = max(len(job.request.prompt.ids) for job in jobs) - len(self._warm)
+        batch_size = max(1, _BATCH_BYTES // (4 * self.model.d_model * longest))
+        by_id = {
+            prediction.id: prediction
+            for start in range(0, len(jobs), batch_size)
+            for prediction in self._predict(jobs[start : start + batch_size])
         }
-        lines, blocks, before, start = {}, [], None, 0
-        gate = self.policy.gate
-        first = len(heads) - 1 if gate.threshold is None else gate.earliest - gate.agree
-        for number, head in list(enumerate(heads))[max(first, 0) :]:
-            taps = [("residual", head.layer)]
-            streams = self._runner.read([*going.values()], taps, start=start, warm=self._warm)
-            blocks += self._runner.engine.blocks_run
-            pairs = list(zip(going, streams, strict=True))
-            now = head(torch.stack([_features(jobs[i], head, x[0], n_warm) for i, x in pairs]))
+        return pd.DataFrame(asdict(by_id[example.id]) for example in given)
+
+    def _predict(self, jobs: Sequence[Job]) -> list[Prediction]:
+        heads = self.policy.heads
+        undecided = [_Undecided(job, self._stream_request(job)) for job in jobs]
+        predictions = []
+        blocks: list[int] = []
+        start = 0
+        before = None
+        for number in range(self._first_head(), len(heads)):
+            head = heads[number]
+            tap = Tap("residual", head.layer)
+            undecided = self._run_to(tap, undecided, start)
+            blocks = [*blocks, *self._runner.blocks_run(tap, start=start)]
+            now = head(torch.stack([self._features(example, head) for example in undecided]))
             if not now.isfinite().all():
                 raise InputError("The activations are not finite. Use float32 or bfloat16.")
-            leaves = gate.accepts(number, now, before) | (head is heads[-1])
-            for (index, stream), p, leaving in zip(pairs, now, leaves.tolist(), strict=True):
-                going[index] = replace(going[index], resume=stream[0])
-                if leaving:
-                    lines[index] = {
-                        "id": going.pop(index).prompt.example.id,
-                        "prediction": (head.classes or [])[int(p.argmax())],
-                        "confidence": float(p.max()),
-                        "layer": head.layer,
-                        "blocks": list(blocks),
-                    }
-            if not going:
+            exits = self.policy.gate.accepts(number, now, before) | (head is heads[-1])
+            staying = []
+            for example, probabilities, leaves in zip(undecided, now, exits.tolist(), strict=True):
+                if leaves:
+                    predictions.append(_prediction(example.job, head, probabilities, blocks))
+                else:
+                    staying.append(example)
+            if not staying:
                 break
-            before, start = now[~leaves], depth(head.layer, model.n_layers)
-        return [lines[index] for index in range(len(jobs))]
+            undecided = staying
+            before = now[~exits]
+            start = depth(head.layer, self.model.n_layers)
+        return predictions
+
+    def _first_head(self) -> int:
+        """The first whose answer the gate looks at."""
+        gate = self.policy.gate
+        if gate.threshold is None:
+            return len(self.policy.heads) - 1
+        return max(gate.earliest - 1, 0) if gate.agree else gate.earliest
+
+    def _stream_request(self, job: Job) -> Request:
+        n_tokens = n_needed(self.model.architecture, job.request)
+        return replace(job.request, positions=np.arange(len(self._warm), n_tokens))
+
+    def _run_to(self, tap: Tap, examples: Sequence[_Undecided], start: int) -> list[_Undecided]:
+        """The same examples, with their streams at that layer."""
+        requests = [example.request for example in examples]
+        streams = self._runner.read(requests, [tap], start=start, warm=self._warm.memory)
+        return [
+            _Undecided(example.job, replace(example.request, resume=rows[tap]))
+            for example, rows in zip(examples, streams, strict=True)
+        ]
+
+    def _features(self, example: _Undecided, head: Head) -> Float[Tensor, " feature"]:
+        """The one row that a cache would give this head for this example."""
+        job = example.job
+        stream = example.request.resume
+        assert stream is not None
+        rows = stream[job.request.positions - len(self._warm)]
+        if job.pooled:
+            rows = job.pooled.pooling(rows).to(rows.dtype)
+        (features,) = pool_examples(rows, [len(rows)], "mean" if head.pool == "mean" else "concat")
+        if len(features) != head.weight.shape[1]:
+            raise InputError(
+                f"{job.request.prompt.example.title} has more or fewer rows than the head takes."
+            )
+        return features
 
 
-def _features(job: Job, head: Head, stream: Tensor, n_warm: int) -> Tensor:
-    """The one row that a cache would give this head for this example."""
-    rows = stream[job.request.rows - n_warm]
-    if job.pooled:
-        rows = (job.pooled[0].to_dense().to(rows.device) @ rows.float()).to(rows.dtype)
-    features = rows.float().mean(0) if head.source["pool"] == "mean" else rows.flatten()
-    if len(features) != head.weight.shape[1]:
-        raise InputError(
-            f"{job.request.prompt.example.title} has more or fewer rows than the head takes."
-        )
-    return features
+def _prediction(
+    job: Job, head: Head, probabilities: Float[Tensor, " class"], blocks: list[int]
+) -> Prediction:
+    assert head.classes
+    return Prediction(
+        id=job.request.prompt.example.id,
+        prediction=head.classes[int(probabilities.argmax())],
+        confidence=float(probabilities.max()),
+        layer=head.layer,
+        blocks=blocks,
+    )

@@ -1,71 +1,196 @@
 """Erasing and steering, each beside no edit and a random edit of the same size."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
 
 import pandas as pd
 
 from interp import edits
 from interp.capturing.run import capture
-from interp.edits import Edit, Tokens
+from interp.edits import Edit
+from interp.encoding.encoder import Encoder
+from interp.errors import InputError
 from interp.examples import Example
+from interp.inference.answers import logit_difference
 from interp.inference.generation import generate
-from interp.inference.readout import logit_difference
-from interp.layers import Layer
+from interp.inputs import Inputs, read_examples
+from interp.layers import Layer, Tokens, choose_layers
 from interp.models.model import Model
-from interp.probing.directions import fit_eraser
+from interp.probing.directions import fit_eraser, mean_difference
 from interp.probing.fitting import fit_probes
+from interp.probing.heads import Head
+from interp.results.model_sources import examples_source, model_options, model_source
+from interp.results.provenance import Provenance
+from interp.results.result import Contents, Result
+from interp.text import Json, Label
+
+_SHARES = (5, 3, 1, 1)
+"""Of the groups: to fit the eraser, and to train, tune and test the probes."""
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Result):
+    edit: Edit
+    replies: pd.DataFrame
+    """Each example's reply, and any logit difference, under each `variant`."""
+    probes: pd.DataFrame | None
+    """After an erasure: the scores of fresh probes under each `variant`."""
+    title: str
+    provenance: Provenance
+
+    def contents(self) -> Contents:
+        note = (
+            f"The edit is at layer {self.edit.layer}. "
+            "random moves each token as far, in a random direction."
+        )
+        tables = {} if self.probes is None else {"probes": self.probes}
+        return Contents(self.title, [note], {**tables, "replies": self.replies})
+
+
+def steer_by_head(
+    model: Model, head: Head, toward: Label | None = None, *, scale: float = 1.0
+) -> Edit:
+    """The edit that adds a head's direction, at length `scale`, where the head was fitted.
+
+    `toward` is one of its classes, or that as text. With two it defaults to the second.
+    """
+    spec = head.spec
+    if spec.weights != model.weights_id():
+        raise InputError(f"That head was fitted on other weights than those of {model.name}.")
+    named = [name for name in head.classes or () if str(name) == str(toward)]
+    direction = head.direction(named[0] if named else toward)
+    row_shape = model.architecture.row_shape(spec.site)
+    if len(direction) != prod(row_shape):
+        raise InputError("That head reads several rows at once, so it has no one direction.")
+    vector = scale * direction / direction.norm()
+    return edits.add(vector.view(row_shape), layer=spec.layer, site=spec.site)
+
+
+def steer_by_means(
+    model: Model,
+    examples: Inputs,
+    target: str,
+    toward: Label,
+    away: Label,
+    *,
+    layer: Layer,
+    tokens: Tokens | None = None,
+    scale: float = 1.0,
+) -> Edit:
+    """The edit that adds `scale` times the difference between two classes' mean rows."""
+    cache = capture(model, examples, tokens=tokens, layers=[layer])
+    difference = mean_difference(cache, target, toward, away, layer=layer)
+    return edits.add(scale * difference, layer=cache.layers[0])
+
+
+def compare_steering(
+    model: Model,
+    examples: Inputs,
+    edit: Edit,
+    *,
+    answers: Sequence[str] | None = None,
+    max_new_tokens: int = 32,
+    seed: int = 0,
+    options: Mapping[str, Json] | None = None,
+) -> Comparison:
+    """The examples' replies, and with `answers` their logit difference, under each variant.
+
+    `options` says how the edit was made, for the record of a saved result.
+    """
+    given = read_examples(examples)
+    replies = _replies(model, given, edit, answers, max_new_tokens, seed)
+    recorded: dict[str, Json] = {
+        **(options or {}),
+        "edit": f"{edit!r} {edit.effect:.8}",
+        "answers": answers,
+        "max_new_tokens": max_new_tokens,
+        "seed": seed,
+    }
+    provenance = _provenance("steer", model, given, recorded)
+    return Comparison(edit, replies, None, f"Steer: {model.name}", provenance)
+
+
+def compare_erasure(
+    model: Model,
+    examples: Inputs,
+    target: str,
+    *,
+    layer: Layer,
+    tokens: Tokens | None = None,
+    answers: Sequence[str] | None = None,
+    n_replies: int = 8,
+    max_new_tokens: int = 32,
+    seed: int = 0,
+) -> Comparison:
+    """Fit LEACE, then under each variant fit fresh probes at that layer and at the last.
+
+    The probes use other groups than the eraser, on whose own rows they could not but fail.
+    The first `n_replies` examples also have their replies compared.
+    """
+    given = read_examples(examples)
+    (layer,) = choose_layers([layer], model.architecture.layers())
+    layers = [layer, "final"]
+    unedited = capture(model, given, tokens=tokens, layers=layers)
+    tokens = unedited.settings["tokens"]
+    eraser = fit_eraser(unedited.split(*_SHARES, seed=seed)[0], target, layer=layer)
+    edit = edits.erase(eraser, layer=layer, tokens=tokens)
+    curves = []
+    for name, variant in _variants(edit, seed).items():
+        cache = unedited
+        if variant:
+            cache = capture(model, given, tokens=tokens, layers=layers, edits=variant)
+        _, *split = cache.split(*_SHARES, seed=seed)
+        curve = fit_probes(cache, target, split=split, seed=seed).curve.assign(variant=name)
+        curves.append(curve[["variant", "layer", "normed", "score", "low", "high", "majority"]])
+    replies = _replies(model, given[:n_replies], edit, answers, max_new_tokens, seed)
+    options: dict[str, Json] = {
+        "target": target,
+        "layer": layer,
+        "tokens": tokens,
+        "answers": answers,
+        "n_replies": n_replies,
+        "max_new_tokens": max_new_tokens,
+        "seed": seed,
+    }
+    return Comparison(
+        edit,
+        replies,
+        pd.concat(curves, ignore_index=True),
+        f"Erase: {model.name}",
+        _provenance("erase", model, given, options),
+    )
 
 
 def _variants(edit: Edit, seed: int) -> dict[str, Edit | None]:
     return {"none": None, "edit": edit, "random": edits.random_like(edit, seed=seed)}
 
 
-def compare_answers(
+def _replies(
     model: Model,
     examples: Sequence[Example],
     edit: Edit,
-    *,
-    answers: Sequence[str] | None = None,
-    max_new_tokens: int = 32,
-    seed: int = 0,
+    answers: Sequence[str] | None,
+    max_new_tokens: int,
+    seed: int,
 ) -> pd.DataFrame:
-    """Each example's reply, and logit difference if `answers` are given, under each variant."""
+    """The variants of one example stand together."""
+    if not examples:
+        return pd.DataFrame(columns=["id", "variant", "reply"])
     tables = []
-    for name, own in _variants(edit, seed).items():
-        replied = generate(model, examples, max_new_tokens=max_new_tokens, edits=own)
-        table = pd.DataFrame(
-            {"id": e.id, "variant": name, "reply": e.reply and e.reply.text} for e in replied
-        )
+    for name, variant in _variants(edit, seed).items():
+        table = pd.DataFrame({"id": [example.id for example in examples], "variant": name})
         if answers:
-            table.insert(
-                2,
-                "logit_difference",
-                logit_difference(model, examples, answers, edits=own).to_numpy(),
-            )
+            differences = logit_difference(model, examples, answers, edits=variant)
+            table["logit_difference"] = differences.to_numpy()
+        replied = generate(model, examples, max_new_tokens=max_new_tokens, edits=variant)
+        table["reply"] = [example.reply.text for example in replied if example.reply]
         tables.append(table)
     return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
 
 
-def compare_erasure(
-    model: Model,
-    examples: Sequence[Example],
-    target: str,
-    *,
-    layer: Layer,
-    tokens: Tokens | None = None,
-    seed: int = 0,
-) -> tuple[Edit, pd.DataFrame]:
-    """Fit LEACE, then for each variant fresh probes at that layer and at the last.
-
-    The probes use other groups than the eraser, on whose own rows they could not but fail.
-    """
-    layers, curves, shares = [layer, "final"], [], (5, 3, 1, 1)
-    plain = capture(model, examples, tokens=tokens, layers=layers)
-    eraser = fit_eraser(plain.split(*shares, seed=seed)[0], target, layer=layer)
-    edit = edits.erase(eraser, layer=layer, tokens=plain.settings["tokens"])
-    for name, own in _variants(edit, seed).items():
-        cache = capture(model, examples, tokens=tokens, layers=layers, edits=own) if own else plain
-        split = cache.split(*shares, seed=seed)[1:]
-        curve = fit_probes(cache, target, split=split, seed=seed).curve.assign(variant=name)
-        curves.append(curve[["variant", "layer", "normed", "score", "low", "high", "majority"]])
-    return edit, pd.concat(curves, ignore_index=True)
+def _provenance(
+    analysis: str, model: Model, examples: Sequence[Example], options: Mapping[str, Json]
+) -> Provenance:
+    sources = [model_source(model), examples_source(list(Encoder(model).encode_all(examples)))]
+    return Provenance(analysis, {**options, **model_options(model)}, sources)

@@ -1,47 +1,78 @@
 """Patching and ablating one place at a time, by layer, measured in logit difference.
 
-At each layer all the variants run as one prefix tree, from that layer on.
+At each layer all the variants run together, from that layer on.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from interp import edits
-from interp.encoding import selection
-from interp.encoding.prompts import Encoder, Prompt
-from interp.errors import InputError, about
+from interp import edits, figures
+from interp.encoding.encoder import Encoder
+from interp.encoding.prompts import Positions, Prompt
+from interp.encoding.selection import PlacedEdit
+from interp.errors import InputError
 from interp.examples import Example
-from interp.inference.readout import answer_tokens, differences
-from interp.layers import FINAL, Tap, choose_layers
+from interp.inference.answers import answer_tokens, logit_differences
+from interp.interventions.places import Over, Place, default_over, find_places
+from interp.layers import FINAL, Layers, Tap, choose_layers
 from interp.models.model import Model
-from interp.tracing.requests import Request
+from interp.results.model_sources import examples_source, model_options, model_source
+from interp.results.provenance import Provenance
+from interp.results.result import Contents, Result
+from interp.text import Json
+from interp.tracing.requests import Request, make_requests
 from interp.tracing.run import Runner
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MIN_GAP = 0.1
 """In logits: a smaller gap between the two examples is never divided by."""
-Over = str | Sequence[str | int] | None
-"""What is edited in turn: "regions", "tokens", "spans", or span names and region numbers."""
+_N_LARGEST = 10
+_Replacement = Callable[[int, Place], Float[Tensor, "*token width"]]
+"""From a layer and a place: what to put there."""
 
 
-@dataclass(frozen=True)
-class Sweep:
+@dataclass(frozen=True, repr=False)
+class Sweep(Result):
     table: pd.DataFrame
     """A line for each layer and place. `effect` is the change in logit difference."""
     note: str
+    title: str
+    edited: Example
+    provenance: Provenance
 
     @property
     def largest(self) -> pd.DataFrame:
-        return self.table.loc[self.table["effect"].abs().nlargest(10).index]
+        return self.table.loc[self.table["effect"].abs().nlargest(_N_LARGEST).index]
 
-    def __repr__(self) -> str:
-        return f"{self.note}\nThe largest effects:\n{self.largest.to_string(index=False)}"
+    @property
+    def figure(self) -> Figure:
+        return self._draw("effect")
+
+    def contents(self) -> Contents:
+        columns = self.table.filter(["effect", "random_effect"]).columns
+        return Contents(
+            self.title,
+            [self.note],
+            tables={"largest": self.largest},
+            long_tables={self.provenance.analysis: self.table},
+            figures={column: partial(self._draw, column) for column in columns},
+        )
+
+    def _draw(self, column: str) -> Figure:
+        return figures.effects(self.table, self.edited, column, title=self.note)
 
 
 def patching_sweep(
@@ -51,7 +82,7 @@ def patching_sweep(
     answers: Sequence[str],
     *,
     over: Over = None,
-    layers: Any = None,
+    layers: Layers = None,
     progress: bool = True,
 ) -> Sweep:
     """Patch each place of `source` into its counterfactual. `answers` are theirs, in that order.
@@ -59,22 +90,20 @@ def patching_sweep(
     `recovered` is the effect as a share of the gap between the two. It is left out, with a note,
     unless the model prefers the right answer on both. A region is patched in every view of it.
     """
-    run = _Run(model, [into, source], answers, over, layers)
-    theirs, (after, before) = run.places(1), run.unedited
-    for place, at in run.own.items():
-        if len(theirs.get(place, ())) != len(at) or (run.by_token and len(theirs) != len(run.own)):
-            raise InputError(
-                f"{source.title} and {into.title} do not line up at {place!r}. Patching needs "
-                "equally many tokens there: use spans or regions of equal size, or equal prompts."
-            )
-    table = run.sweep(lambda n, place: run.streams[1][n, theirs[place]], progress)
-    found = f"{before:+.2f} on {source.id} and {after:+.2f} on {into.id}"
-    note = f"{answers[0]!r} minus {answers[1]!r} is {found}."
-    if before > 0 > after and before - after >= MIN_GAP:
-        return Sweep(table.assign(recovered=table["effect"] / (before - after)), note)
-    return Sweep(
-        table, f"{note} The model cannot do this task, so effects are not given as shares."
+    sweeper = _Sweeper(model, [into, source], answers, over, layers, progress)
+    target, donor = sweeper.unedited
+    _check_aligned(target, donor)
+    table = sweeper.sweep(lambda layer, place: donor.streams[layer][donor.places[place]])
+    note = (
+        f"{answers[0]!r} minus {answers[1]!r} is {donor.logit_difference:+.2f} on {source.id} "
+        f"and {target.logit_difference:+.2f} on {into.id}."
     )
+    gap = donor.logit_difference - target.logit_difference
+    if donor.logit_difference > 0 > target.logit_difference and gap >= MIN_GAP:
+        table["recovered"] = table["effect"] / gap
+    else:
+        note += " The model cannot do this task, so effects are not given as shares."
+    return Sweep(table, note, f"Patch: {model.name}", into, sweeper.provenance("patch"))
 
 
 def ablation_sweep(
@@ -83,7 +112,7 @@ def ablation_sweep(
     answers: Sequence[str],
     *,
     over: Over = None,
-    layers: Any = None,
+    layers: Layers = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Sweep:
@@ -92,29 +121,47 @@ def ablation_sweep(
     The mean is over the example's visual tokens for a region, and else over its tokens but the
     first, which is far larger than the rest in most models. The right answer comes first.
     """
-    run = _Run(model, [example], answers, over, layers)
-    prompt, stream = run.prompts[0], run.streams[0]
+    sweeper = _Sweeper(model, [example], answers, over, layers, progress)
+    (target,) = sweeper.unedited
 
-    def mean(n: int, place: Any) -> Tensor:
-        of_image = isinstance(place, int) and not run.by_token
-        rows = (
-            stream[n, np.concatenate(prompt.visual)]
-            if of_image
-            else stream[n, min(1, len(prompt.ids) - 1) :]
-        )
-        return rows.float().mean(0)
+    def mean_token(layer: int, place: Place) -> Float[Tensor, " width"]:
+        stream = target.streams[layer]
+        if place.kind == "region":
+            return stream[np.concatenate(target.prompt.visual)].float().mean(0)
+        return (stream[1:] if len(stream) > 1 else stream).float().mean(0)
 
-    table = run.sweep(mean, progress).assign(
-        random_effect=run.sweep(mean, progress, seed)["effect"]
-    )
-    note = f"{answers[0]!r} minus {answers[1]!r} is {run.unedited[0]:+.2f} on {example.id}."
-    return Sweep(
-        table, note + " The model cannot do this task to begin with." * (run.unedited[0] <= 0)
-    )
+    table = sweeper.sweep(mean_token)
+    table["random_effect"] = sweeper.sweep(mean_token, rotation_seed=seed)["effect"]
+    note = f"{answers[0]!r} minus {answers[1]!r} is {target.logit_difference:+.2f} on {example.id}."
+    if target.logit_difference <= 0:
+        note += " The model cannot do this task to begin with."
+    provenance = sweeper.provenance("ablate", seed=seed)
+    return Sweep(table, note, f"Ablate: {model.name}", example, provenance)
 
 
-class _Run:
-    """The unedited passes. The first example is the one that is edited."""
+@dataclass(frozen=True)
+class _Unedited:
+    """One example's pass without an edit."""
+
+    prompt: Prompt
+    places: dict[Place, Positions]
+    streams: dict[int, Float[Tensor, "token width"]] = field(repr=False)
+    logit_difference: float
+
+
+def _check_aligned(target: _Unedited, donor: _Unedited) -> None:
+    for place, positions in target.places.items():
+        same_size = len(donor.places.get(place, ())) == len(positions)
+        if not same_size or (place.kind == "token" and len(donor.places) != len(target.places)):
+            raise InputError(
+                f"{donor.prompt.example.title} and {target.prompt.example.title} do not line up "
+                f"at {place.name!r}. Patching needs equally many tokens there: use spans or "
+                "regions of equal size, or equal prompts."
+            )
+
+
+class _Sweeper:
+    """Runs the examples once as they are, and then the first of them with each edit."""
 
     def __init__(
         self,
@@ -122,69 +169,72 @@ class _Run:
         examples: Sequence[Example],
         answers: Sequence[str],
         over: Over,
-        layers: Any,
+        layers: Layers,
+        progress: bool,
     ) -> None:
-        self.encoder, first = Encoder(model), examples[0]
-        self.over = over or (
-            "regions" if first.regions is not None else "spans" if first.spans else "tokens"
-        )
-        self.by_token, self.prompts = self.over == "tokens", []
-        self.layers = [int(layer) for layer in choose_layers(layers, [*range(model.n_layers + 1)])]
-        for example in examples:
-            with about(example.title):
-                self.prompts.append(self.encoder.encode(example))
-        self.own, self.tokens = self.places(0), answer_tokens(model, self.prompts[0], answers)
-        self.runner = Runner(self.encoder)
-        taps: list[Tap] = [("residual", layer) for layer in self.layers]
-        requests = [Request(prompt, np.arange(len(prompt.ids))) for prompt in self.prompts]
-        self.streams = self.runner.read(requests, taps + FINAL)
-        finals = [stream[-1:, -1:] for stream in self.streams]
-        self.unedited: list[float] = differences(self.runner, finals, self.tokens).tolist()
-
-    def places(self, index: int) -> dict[Any, np.ndarray]:
-        prompt: Prompt = self.prompts[index]
-        with about(prompt.example.title):
-            if self.by_token:
-                return {at: np.array([at]) for at in range(len(prompt.ids))}
-            names: Any = [self.over] if isinstance(self.over, str) else self.over
-            if self.over in ("regions", "spans"):
-                names = (
-                    range(len(prompt.regions[1]))
-                    if self.over == "regions"
-                    else prompt.example.spans
-                )
-            if not names:
-                raise InputError("It has no spans. Give it some, or sweep over 'tokens'.")
-            return {
-                name: selection.chosen(
-                    self.encoder, prompt, name, None if isinstance(name, str) else name
-                )
-                for name in names
-            }
-
-    def sweep(
-        self, values: Callable[[int, Any], Tensor], progress: bool, seed: int | None = None
-    ) -> pd.DataFrame:
-        prompt, lines = self.prompts[0], []
-        last = np.array([len(prompt.ids) - 1])
-        for n, layer in enumerate(tqdm(self.layers, "Sweeping", disable=not progress, delay=1)):
-            stream, requests = self.streams[0][n], {}
-            for place, at in self.own.items():
-                new = values(n, place)
-                # What is the same already, as all before the first difference is, need not run.
-                if not torch.equal(new, stream[at]):
-                    edit = edits.patch(new, layer=layer)
-                    edit = edit if seed is None else edits.random_like(edit, seed=seed)
-                    requests[place] = Request(prompt, last, [(edit, at)], stream)
-            finals = self.runner.read([*requests.values()], FINAL, start=layer)
-            edited = differences(self.runner, finals, self.tokens).tolist() if finals else []
-            found = dict(zip(requests, edited, strict=True))
-            lines += [(layer, place, found.get(place, self.unedited[0])) for place in self.own]
-        table = pd.DataFrame(lines, columns=["layer", "place", "logit_difference"])
-        if self.by_token:
-            table.insert(
-                2,
-                "token",
-                [self.encoder.model.tokenizer.decode([id]) for id in prompt.ids] * len(self.layers),
+        self._over = default_over(examples[0]) if over is None or not len(over) else over
+        self._layers = [int(k) for k in choose_layers(layers, range(model.n_layers + 1))]
+        self._answers = answers
+        self._progress = progress
+        self._encoder = Encoder(model)
+        requests = list(make_requests(self._encoder, examples, tokens="all"))
+        places = [find_places(self._encoder, request.prompt, self._over) for request in requests]
+        self._answer_tokens = answer_tokens(model, requests[0].prompt, answers)
+        self._runner = Runner(self._encoder)
+        taps = [Tap("residual", layer) for layer in self._layers]
+        passes = self._runner.read(requests, [*taps, FINAL])
+        self.unedited = [
+            _Unedited(
+                request.prompt,
+                its_places,
+                streams={int(tap.layer): rows[tap] for tap in taps},
+                logit_difference=self._differences(rows[FINAL][-1:])[0],
             )
-        return table.assign(effect=table["logit_difference"] - self.unedited[0])
+            for request, its_places, rows in zip(requests, places, passes, strict=True)
+        ]
+
+    def sweep(self, replacement: _Replacement, rotation_seed: int | None = None) -> pd.DataFrame:
+        """A line for each layer and place. With a seed, each edit is the random control of it."""
+        target = self.unedited[0]
+        table = pd.DataFrame(
+            {"layer": layer, "place": place.name, "logit_difference": difference}
+            for layer in tqdm(self._layers, "Sweeping", disable=not self._progress, delay=1)
+            for place, difference in self._at_layer(layer, replacement, rotation_seed).items()
+        )
+        if any(place.kind == "token" for place in target.places):
+            texts = self._encoder.token_texts(target.prompt.ids)
+            table.insert(2, "token", [texts[position] for position in table["place"]])
+        return table.assign(effect=table["logit_difference"] - target.logit_difference)
+
+    def provenance(self, analysis: str, **more_options: Json) -> Provenance:
+        model = self._encoder.model
+        options = {"answers": self._answers, "over": self._over, "layers": self._layers}
+        sources = [model_source(model), examples_source([run.prompt for run in self.unedited])]
+        return Provenance(analysis, {**options, **more_options, **model_options(model)}, sources)
+
+    def _at_layer(
+        self, layer: int, replacement: _Replacement, rotation_seed: int | None
+    ) -> dict[Place, float]:
+        target = self.unedited[0]
+        stream = target.streams[layer]
+        last_token = np.array([len(stream) - 1])
+        requests = {}
+        for place, positions in target.places.items():
+            values = replacement(layer, place)
+            # What is the same already, as all before the first difference is, need not run.
+            if torch.equal(values, stream[positions]):
+                continue
+            edit = edits.patch(values, layer=layer)
+            if rotation_seed is not None:
+                edit = edits.random_like(edit, seed=rotation_seed)
+            placed = PlacedEdit(edit, positions)
+            requests[place] = Request(target.prompt, last_token, [placed], resume=stream)
+        differences = dict.fromkeys(target.places, target.logit_difference)
+        if requests:
+            passes = self._runner.read(list(requests.values()), [FINAL], start=layer)
+            final = torch.cat([rows[FINAL] for rows in passes])
+            differences.update(zip(requests, self._differences(final), strict=True))
+        return differences
+
+    def _differences(self, final: Float[Tensor, "row width"]) -> list[float]:
+        return logit_differences(self._runner, final, self._answer_tokens).tolist()

@@ -1,5 +1,7 @@
 """The image study's internal analysis: the general similarity measures, with maze labels."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,11 +9,14 @@ import pandas as pd
 from jaxtyping import Float
 
 from interp.cache.reading import Cache, Record
+from interp.defaults import is_study_model
 from interp.display import layer_names
 from interp.errors import InputError
 from interp.mazes.image_study import CONDITIONS, PUBLISHED, PUBLISHED_AT_0
 from interp.mazes.task.maze import TYPES, Cell, Maze
+from interp.similarity.analysis import Similarity, similarity_analysis
 from interp.similarity.curves import similarity_curves
+from interp.text import plain_name
 
 
 def holds_mazes(cache: Cache) -> bool:
@@ -22,8 +27,26 @@ def holds_mazes(cache: Cache) -> bool:
 
 def maze_curves(cache: Cache, **options: Any) -> pd.DataFrame:
     """`similarity_curves` by cell type, and the measure `corridor-slope`."""
-    contrasts = {"corridor-slope": corridor_contrast}
-    return similarity_curves(cache, "type", classes=TYPES, contrasts=contrasts, **options)
+    return similarity_curves(cache, "type", classes=TYPES, contrasts=_CONTRASTS, **options)
+
+
+def maze_analysis(
+    cache: Cache, label: str | None = None, *, region: int | Cell | None = None, **options: Any
+) -> Similarity:
+    """`similarity_analysis` with the measures of `maze_curves`, unless `label` is another one.
+
+    `region` may be a cell. For the study's own model, its published values stand beside ours.
+    """
+    options["region"] = region if isinstance(region, int) else partial(region_of, cell=region)
+    if label is not None and plain_name(label) != "type":
+        return similarity_analysis(cache, label, **options)
+    result = similarity_analysis(cache, "type", classes=TYPES, contrasts=_CONTRASTS, **options)
+    is_trained = not cache.info["random_weights"]
+    if not (is_study_model(cache.info["model"]) and is_trained and cache.site == "residual"):
+        return result
+    note = "published is the study's value (its state 32 is final). Its mazes and prompts differ."
+    tables = {"published": beside_published(result.curves)}
+    return replace(result, notes=[*result.notes, note], more_tables=tables)
 
 
 def corridor_contrast(record: Record) -> Float[np.ndarray, "cell cell"]:
@@ -46,6 +69,9 @@ def corridor_contrast(record: Record) -> Float[np.ndarray, "cell cell"]:
     regions = rows * maze.n_columns + columns
     contrast[np.ix_(regions, regions)] = steps - total_steps[offset] / n_pairs[offset]
     return contrast
+
+
+_CONTRASTS = {"corridor-slope": corridor_contrast}
 
 
 def _steps_to(cells: list[Cell], maze: Maze, origin: Cell) -> list[int]:

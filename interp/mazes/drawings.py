@@ -1,7 +1,8 @@
 """Figures of what a policy or a model did in a maze."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -59,24 +60,26 @@ def _show_episode(axes: Axes, episode: Episode) -> None:
     axes.plot(*_xy(stuck, shift=0.25), color=_ORANGE, marker="x", linestyle="")
 
 
-def draw_marks(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> dict[str, Figure]:
-    """A figure for each set of scored replies that has something to show on a maze.
+def mark_figures(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> dict[str, Callable[[], Figure]]:
+    """How to draw each set of scored replies that has something to show on a maze.
 
     `mazes` holds each question's maze, by its id.
     """
-    figures = {}
+    figures: dict[str, Callable[[], Figure]] = {}
     for experiment, experiment_marks in marks.groupby("experiment", sort=False):
         if experiment == "lookup":
-            figures[experiment] = _draw_lookup(experiment_marks, mazes)
+            figures[experiment] = partial(_draw_lookup, experiment_marks, mazes)
         elif experiment == "pointing":
-            figures[experiment] = _draw_pointing(experiment_marks, mazes)
+            figures[experiment] = partial(_draw_pointing, experiment_marks, mazes)
         elif experiment == "polyline":
             with_path = experiment_marks[experiment_marks["path"].notna()]
-            figures[experiment] = _draw_paths(experiment, with_path, mazes, column="points")
+            figures[experiment] = partial(
+                _draw_paths, experiment, with_path, mazes, column="points"
+            )
         elif experiment in ("solve", "minimal"):
             for condition, condition_marks in experiment_marks.groupby("condition"):
                 name = f"{experiment}-{condition.replace(', ', '-')}"
-                figures[name] = _draw_paths(name, condition_marks, mazes, column="path")
+                figures[name] = partial(_draw_paths, name, condition_marks, mazes, column="path")
     return figures
 
 

@@ -3,23 +3,32 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
+from caches import digest
 from interp import display
+from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.layers import Layer
 from interp.mazes.actions import Episode
 from interp.mazes.drawings import draw_episodes
 from interp.mazes.task.maze import Maze
 from interp.mazes.trials import GateReport, Trial
-from interp.results import files as results
+from interp.probing.gating import EarlyExit
+from interp.results.files import write_json
+from interp.results.folder import set_aside
+from interp.results.provenance import Provenance, cache_sources
+from interp.results.result import Contents, Result
 from interp.text import Json
 
 _POLICIES = ("full", "early", "bfs")
 """The trials that both protocols have. Any other is a baseline."""
 _N_EPISODES_DRAWN = 10
+_PROTOCOL = "protocol.json"
+_RESULT = "result.json"
 
 
 @dataclass(frozen=True)
@@ -31,14 +40,38 @@ class Setup:
     layers: list[Layer]
 
 
-@dataclass(frozen=True)
-class Outcome:
+@dataclass(frozen=True, repr=False)
+class Outcome(Result):
     result: dict[str, Json]
     """What result.json holds."""
     tables: dict[str, pd.DataFrame]
     notes: list[str]
+    setup: Setup
+    protocol: Mapping[str, Json]
+    deployed: EarlyExit
+    trials: Mapping[str, Trial]
+    provenance: Provenance
 
-    def __str__(self) -> str:
+    def contents(self) -> Contents:
+        episodes = {name: trial.episodes for name, trial in self.trials.items()}
+        described = {name: [*map(_describe_episode, played)] for name, played in episodes.items()}
+        drawn = {name: episodes[name][:_N_EPISODES_DRAWN] for name in _POLICIES}
+        traces = {name: trial.traces for name, trial in self.trials.items() if trial.traces}
+        return Contents(
+            f"Early exit: the {self.setup.protocol} protocol on {self.setup.model}",
+            self.notes,
+            self.tables,
+            figures={"episodes": partial(draw_episodes, drawn)},
+            attachments={
+                _PROTOCOL: partial(write_json, self.protocol),
+                _RESULT: partial(write_json, self.result),
+                "episodes.json": partial(write_json, described),
+                "traces.json": partial(write_json, traces),
+                "gate": self.deployed.save,
+            },
+        )
+
+    def __repr__(self) -> str:
         return "\n\n".join([*map(display.as_text, self.tables.values()), "\n".join(self.notes)])
 
 
@@ -51,13 +84,19 @@ def describe_maze(maze: Maze) -> dict[str, Json]:
     }
 
 
-def begin(out: Path, setup: Setup, protocol: Mapping[str, Json], *, overwrite: bool) -> None:
-    """Write the protocol before the model runs, unless that would replace a finished result."""
-    if (out / "result.json").exists() and not overwrite:
-        raise InputError(f"{out} holds a finished result. Choose another folder, or overwrite it.")
-    for name in ("result.json", results.ABOUT):
-        (out / name).unlink(missing_ok=True)
-    results.write_json({**asdict(setup), **protocol}, out / "protocol.json")
+def begin(
+    out: Path, setup: Setup, details: Mapping[str, Json], *, overwrite: bool
+) -> dict[str, Json]:
+    """Write the protocol before the model runs, and return it. An earlier result is kept apart."""
+    if (out / _RESULT).exists():
+        if not overwrite:
+            raise InputError(
+                f"{out} holds a finished result. Choose another folder, or overwrite it."
+            )
+        set_aside(out, also=[_PROTOCOL, _RESULT, "episodes.json", "traces.json", "gate"])
+    protocol = {**asdict(setup), **details}
+    write_json(protocol, out / _PROTOCOL)
+    return protocol
 
 
 def finish(
@@ -66,11 +105,14 @@ def finish(
     trials: Mapping[str, Trial],
     report: GateReport,
     *,
+    protocol: Mapping[str, Json],
+    cache: Cache,
+    deployed: EarlyExit,
     findings: Mapping[str, Json],
     notes: Sequence[str],
     tables: Mapping[str, pd.DataFrame] | None = None,
 ) -> Outcome:
-    """Write the results, with a protocol's own `findings`, `notes` and `tables` among them."""
+    """Save the results, with a protocol's own `findings`, `notes` and `tables` among them."""
     counts = {name: asdict(trial.counts) for name, trial in trials.items()}
     details = {name: asdict(trial.details) for name, trial in trials.items()}
     result = {
@@ -93,13 +135,19 @@ def finish(
     }
     notes = [*notes, *_gate_notes(report, n_states=len(trials["early"].states))]
 
-    _write_episodes_and_traces(trials, out)
-    drawn = draw_episodes({name: trials[name].episodes[:_N_EPISODES_DRAWN] for name in _POLICIES})
-    title = f"Early exit: the {setup.protocol} protocol on {setup.model}"
-    results.publish(out, title, tables, {"episodes": drawn}, notes=notes)
-    # Last, because this file marks the run as finished.
-    results.write_json(result, out / "result.json")
-    return Outcome(json.loads(json.dumps(result)), tables, notes)
+    options = {"protocol": setup.protocol, "layers": setup.layers, "details": digest(protocol)[:8]}
+    outcome = Outcome(
+        json.loads(json.dumps(result)),
+        tables,
+        notes,
+        setup,
+        protocol,
+        deployed,
+        trials,
+        Provenance("early-exit", options, cache_sources([cache])),
+    )
+    outcome.save(out)
+    return outcome
 
 
 def _gate_notes(report: GateReport, *, n_states: int) -> list[str]:
@@ -113,16 +161,6 @@ def _gate_notes(report: GateReport, *, n_states: int) -> list[str]:
         "equal the cached readout. Times are for one action, with the shared prefix warm."
     )
     return notes
-
-
-def _write_episodes_and_traces(trials: Mapping[str, Trial], out: Path) -> None:
-    episodes = {
-        name: [_describe_episode(episode) for episode in trial.episodes]
-        for name, trial in trials.items()
-    }
-    results.write_json(episodes, out / "episodes.json")
-    traces = {name: trial.traces for name, trial in trials.items() if trial.traces}
-    results.write_json(traces, out / "traces.json")
 
 
 def _describe_episode(episode: Episode) -> dict[str, Json]:

@@ -70,7 +70,7 @@ def run_study(
     layouts = layouts or actions.study_layouts()
     out = Path(out)
     setup = evaluation.Setup("study", model.name, head_layers(model, (0.25, 0.5, 0.75)))
-    evaluation.begin(out, setup, _protocol(layouts), overwrite=overwrite)
+    protocol = evaluation.begin(out, setup, _protocol(layouts), overwrite=overwrite)
 
     examples = actions.action_examples(layouts)
     cache = capture(model, examples, layers=setup.layers, out=out / "cache", overwrite=overwrite)
@@ -83,7 +83,7 @@ def run_study(
     candidate = choose_gate(readouts(heads, tune), _legal_actions(tune))
     checks = guard(readouts(heads, calibration), _legal_actions(calibration), candidate)
     accepted = bool(checks["passed"].all())
-    EarlyExit(heads, candidate if accepted else Gate()).save(out / "gate")
+    deployed = EarlyExit(heads, candidate if accepted else Gate())
 
     task = Task(
         states=actions.states_of(layouts, "test"),
@@ -105,6 +105,9 @@ def run_study(
         setup,
         trials,
         report,
+        protocol=protocol,
+        cache=cache,
+        deployed=deployed,
         findings={"guard": checks.to_dict("records"), "deployed": "early" if accepted else "full"},
         notes=[note, _CAVEAT],
         tables={"guard": checks},

@@ -82,14 +82,13 @@ def run_navigator(
     layouts = navigator_layouts(episodes, seed, n_states)
     out = Path(out)
     setup = evaluation.Setup("navigator", model.name, head_layers(model, DEPTHS))
-    evaluation.begin(out, setup, _protocol(layouts, seed, n_states), overwrite=overwrite)
+    protocol = evaluation.begin(out, setup, _protocol(layouts, seed, n_states), overwrite=overwrite)
 
     examples = actions.action_examples(layouts, cell_example)
     cache = _capture_cells(model, examples, setup.layers, out / "cache", overwrite=overwrite)
     probes = _fit_moves(cache)
     _, tune, test = probes.split
     policy = certify_gate(probes, split_of(cache, "calibration"))
-    policy.save(out / "gate")
 
     best = _best_head(policy.heads, tune)
     untrained = Model(replace(model.recipe, random_seed=seed), processor=model.processor)
@@ -119,7 +118,15 @@ def run_navigator(
     assert certificate is not None
     notes = [f"The gate is {report.gate}.", str(certificate), _gains_note(trials, best.layer)]
     return evaluation.finish(
-        out, setup, trials, report, findings={"certificate": asdict(certificate)}, notes=notes
+        out,
+        setup,
+        trials,
+        report,
+        protocol=protocol,
+        cache=cache,
+        deployed=policy,
+        findings={"certificate": asdict(certificate)},
+        notes=notes,
     )
 
 

@@ -1,10 +1,13 @@
 """Choosing a device and a dtype."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from interp.errors import InputError, listed
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -23,8 +26,10 @@ def choose_device(device: str | torch.device) -> torch.device:
     return chosen
 
 
-def choose_dtype(dtype: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:
-    """ "auto" is the checkpoint's bfloat16 where the hardware multiplies it, and else float32."""
+def choose_dtype(
+    dtype: str | torch.dtype, config: "PreTrainedConfig", device: torch.device
+) -> torch.dtype:
+    """For "auto": the checkpoint's bfloat16 where the hardware multiplies it, else float32."""
     if dtype == "auto":
         saved = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
         native = saved == torch.bfloat16 and multiplies_bfloat16(device)

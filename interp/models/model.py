@@ -1,71 +1,86 @@
-"""A model: its configuration and processor at once, its weights when they are first needed."""
+"""A model: its architecture and processor at once, its weights when they are first needed."""
+
+from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 import transformers
-from safetensors import SafetensorError
-from transformers.utils import cached_file
 
-from interp.errors import InputError, LoadError, first_line, listed
+from interp.errors import InputError
 from interp.models import weights
-from interp.models.families import TREE_DECODERS, VISION_FAMILIES, length_dependent
+from interp.models.architecture import architecture_of, is_causal_decoder
+from interp.models.checkpoint import checkpoint_id, weight_files
 from interp.models.hardware import choose_device, choose_dtype, dtype_name
-from interp.models.processors import load_processor, preprocessing, with_options
+from interp.models.loading import (
+    DeviceMap,
+    Recipe,
+    checkpoint_folder,
+    fetch_weights,
+    load_module,
+    loading,
+)
+from interp.models.processors import Processor, load_processor, preprocessing, with_options
+from interp.text import Json
+
+if TYPE_CHECKING:
+    from nnsight import NNsight
+    from transformers import PreTrainedModel
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """All that it takes to load the same model again, here or in another process."""
+class ModelSettings(TypedDict):
+    """All about a model that its outputs depend on. Its name and device are not among it."""
 
-    name: str
-    dtype: str | torch.dtype = "auto"
-    device: str | torch.device = "auto"
-    device_map: Any = None
-    processor_options: Mapping[str, Any] = field(default_factory=dict)
-    revision: str | None = None
-    random_seed: int | None = None
-    trust_remote_code: bool = False
-
-    @property
-    def hub(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+    weights: str
+    dtype: str
+    preprocessing: Mapping[str, Json]
 
 
 class Model:
     """Made by `load_model`."""
 
-    def __init__(self, recipe: Recipe, module: Any = None, processor: Any = None) -> None:
-        self.name, self._module, self.handed_in = recipe.name, module, module is not None
-        self._as_loaded: str | None = None
-        with _loading(self.name):
+    def __init__(
+        self,
+        recipe: Recipe,
+        module: PreTrainedModel | None = None,
+        processor: Processor | None = None,
+    ) -> None:
+        self.name = recipe.name
+        self.folder: Path | None = None
+        """Where its checkpoint lies. A model that was handed over has none."""
+        self._module = module
+        self._exposed = module is not None
+        """Whether the user has had the weights in hand, and so may have changed them."""
+        self._id_as_loaded = ""
+        self._structure_as_loaded = ""
+        with loading(self.name):
             if module is None:
-                self._config_file = _config_file(recipe)
-                if self._config_file.parent.parent.name == "snapshots":
-                    recipe = replace(recipe, revision=self._config_file.parent.name)
+                self.folder = checkpoint_folder(recipe)
+                if self.folder.parent.name == "snapshots":
+                    recipe = replace(recipe, revision=self.folder.name)
                 self.config = transformers.AutoConfig.from_pretrained(self.name, **recipe.hub)
                 self.device = choose_device(recipe.device)
                 self.dtype = choose_dtype(recipe.dtype, self.config, self.device)
             else:
-                self.config, self.device, self.dtype = module.config, module.device, module.dtype
-            self.sees = hasattr(self.config, "vision_config")
+                self.config = module.config
+                self.device = module.device
+                self.dtype = module.dtype
+            if not is_causal_decoder(self.config):
+                raise InputError(
+                    f"{self.name} is not a causal decoder, the only kind that is traced."
+                )
+            self.architecture = architecture_of(self.config)
             if processor is None:
                 processor = load_processor(self.name, self.config, sees=self.sees, **recipe.hub)
         self.recipe = recipe
         self.processor = with_options(processor, recipe.processor_options)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        self.text_config = self.config.get_text_config()
-        if self.config.is_encoder_decoder or not _is_causal(self.text_config):
-            raise InputError(f"{self.name} is not a causal decoder, the only kind that is traced.")
-        self.vision = VISION_FAMILIES.get(self.config.model_type)
-        self.n_layers: int = self.text_config.num_hidden_layers
-        self.d_model: int = self.text_config.hidden_size
+        self.bos_token_id: int | None = self.tokenizer.bos_token_id
 
     def __repr__(self) -> str:
         return (
@@ -74,101 +89,107 @@ class Model:
         )
 
     @property
-    def branches(self) -> bool:
-        """Whether prefixes can be shared, and tokens after the last wanted one left out."""
-        known = self.text_config.model_type in TREE_DECODERS and (self.vision or not self.sees)
-        return bool(known) and not length_dependent(self.text_config)
+    def n_layers(self) -> int:
+        return self.architecture.decoder.n_blocks
 
     @property
-    def module(self) -> Any:
-        """The transformers model."""
-        module = self.loaded()
-        if self.private:
-            # From here on the user can change the weights, so the files may not speak for them.
-            self._as_loaded = weights.tensors_id(module)
-        return module
+    def d_model(self) -> int:
+        return self.architecture.decoder.width
+
+    @property
+    def sees(self) -> bool:
+        """Whether it takes images."""
+        return self.architecture.sees
+
+    @property
+    def module(self) -> PreTrainedModel:
+        """The transformers model. If you change it, it no longer counts as its checkpoint."""
+        self._exposed = True
+        return self.loaded()
 
     @cached_property
-    def nnsight(self) -> Any:
+    def nnsight(self) -> NNsight:
         """The model under nnsight, with stock kernels, for traces of your own."""
-        from nnsight import NNsight  # importing it changes torch, so only on request
+        from nnsight import NNsight  # importing it has global side effects
 
         return NNsight(self.module)
 
-    def settings(self) -> dict[str, Any]:
-        """All about the model that its outputs depend on. Its name and device are not among it."""
-        return {
-            "weights": self.weights_id(),
-            "dtype": dtype_name(self.dtype),
-            "preprocessing": preprocessing(self.processor),
-        }
+    def loaded(self) -> PreTrainedModel:
+        """The transformers model, for code that will not change it."""
+        if self._module is None:
+            self._module = self._load()
+        self.device = self._module.device
+        self.dtype = self._module.dtype
+        return self._module
+
+    def _load(self) -> PreTrainedModel:
+        is_random = self.recipe.random_seed is not None
+        if not is_random:
+            self._recipe_id()  # now, while the files are the ones that are about to be read
+        with loading(self.name):
+            module = load_module(
+                self.recipe, self.config, sees=self.sees, dtype=self.dtype, device=self.device
+            )
+        if is_random:
+            self._id_as_loaded = weights.tensors_id(module)
+        self._structure_as_loaded = weights.structure_id(module)
+        return module
+
+    def settings(self) -> ModelSettings:
+        return ModelSettings(
+            weights=self.weights_id(),
+            dtype=dtype_name(self.dtype),
+            preprocessing=preprocessing(self.processor),
+        )
 
     def weights_id(self) -> str:
         """A hash of the weights and the configuration, as they are now."""
-        if self.handed_in or self.recipe.random_seed is not None:
-            return weights.tensors_id(self.loaded())
-        if self._as_loaded and (now := weights.tensors_id(self._module)) != self._as_loaded:
-            return now
-        return self._files_id
+        return self._recipe_id() if self.reloadable else weights.tensors_id(self.loaded())
 
     @property
-    def private(self) -> bool:
-        """Whether the user has never had the weights in hand."""
-        return not self.handed_in and self._as_loaded is None
+    def frozen(self) -> bool:
+        """Whether the weights cannot change, because the user has never had them in hand."""
+        return not self._exposed
 
     @property
     def reloadable(self) -> bool:
-        """Whether the recipe still gives these very weights."""
-        return self.private or self._as_loaded == weights.tensors_id(self._module)
-
-    @cached_property
-    def _files_id(self) -> str:
-        with _loading(self.name):
-            files = weights.weight_files(self.name, self.recipe.revision)
-        return weights.files_id(files, self._config_file)
-
-    def loaded(self) -> Any:
-        """The transformers model, for code that will not change it."""
-        if self._module is None:
-            with _loading(self.name):
-                self._module = self._load().eval()
-        self.device, self.dtype = self._module.device, self._module.dtype
-        return self._module
-
-    def _load(self) -> Any:
-        recipe, kind = self.recipe, "ImageTextToText" if self.sees else "CausalLM"
-        auto = getattr(transformers, f"AutoModelFor{kind}")
-        if recipe.random_seed is not None:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(recipe.random_seed)
-                remote = recipe.trust_remote_code
-                module = auto.from_config(self.config, dtype=self.dtype, trust_remote_code=remote)
-            return module.to(self.device)
-        self.weights_id()  # now, while the files are the ones that are about to be read
-        module, report = auto.from_pretrained(
-            self.name,
-            dtype=self.dtype,
-            device_map=recipe.device_map or self.device,
-            use_safetensors=True,
-            output_loading_info=True,
-            **recipe.hub,
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(
-                f"{self.name} has no weights for {listed(missing, 3)}, which would be random. "
-                "Save the whole model, or load it yourself and pass it to interp.load_model."
+        """Whether the recipe gives these very weights."""
+        if self.folder is None:
+            return False
+        if self.frozen:
+            return True
+        module = self.loaded()
+        if self.recipe.random_seed is not None:
+            return weights.tensors_id(module) == self._id_as_loaded
+        try:
+            return (
+                weights.structure_id(module) == self._structure_as_loaded
+                and checkpoint_id(self.folder) == self._id_as_loaded
+                and weights.equals_files(module, weight_files(self.folder))
             )
-        return module
+        except OSError:  # the checkpoint has been removed since
+            return False
+
+    def _recipe_id(self) -> str:
+        """The identity of the weights as they are when loaded. A checkpoint need not load."""
+        if self.recipe.random_seed is not None:
+            self.loaded()
+        elif not self._id_as_loaded:
+            assert self.folder
+            with loading(self.name):
+                fetch_weights(self.recipe, self.folder)
+                self._id_as_loaded = checkpoint_id(self.folder)
+        return self._id_as_loaded
 
 
 def load_model(
-    model: str | os.PathLike[str] | Any,
+    model: str | os.PathLike[str] | PreTrainedModel,
     *,
     dtype: str | torch.dtype = "auto",
     device: str | torch.device = "auto",
-    device_map: Any = None,
-    processor: Any = None,
-    processor_options: Mapping[str, Any] | None = None,
+    device_map: DeviceMap = None,
+    processor: Processor | None = None,
+    processor_options: Mapping[str, Json] | None = None,
     revision: str | None = None,
     random_seed: int | None = None,
     trust_remote_code: bool = False,
@@ -179,12 +200,8 @@ def load_model(
     `processor_options` are settings of its image processor. With `random_seed` the architecture
     gets freshly initialised weights, as a control.
     """
-    module: Any = model if isinstance(model, torch.nn.Module) else None
+    module: PreTrainedModel | None = model if isinstance(model, torch.nn.Module) else None
     name = os.fspath(model) if module is None else module.config.name_or_path
-    options = dict(processor_options or {})
-    recipe = Recipe(
-        str(name), dtype, device, device_map, options, revision, random_seed, trust_remote_code
-    )
     if module is not None:
         if (dtype, device, device_map, random_seed) != ("auto", "auto", None, None):
             raise InputError(
@@ -193,39 +210,16 @@ def load_model(
             )
         if not name and processor is None:
             raise InputError("This model has no name to find a tokenizer by. Pass processor=.")
+    recipe = Recipe(
+        str(name),
+        dtype=dtype,
+        device=device,
+        device_map=device_map,
+        processor_options=dict(processor_options or {}),
+        revision=revision,
+        random_seed=random_seed,
+        trust_remote_code=trust_remote_code,
+    )
     loaded = Model(recipe, module, processor)
     loaded.loaded()
     return loaded
-
-
-def _config_file(recipe: Recipe) -> Path:
-    folder = Path(recipe.name)
-    is_path = folder.exists() or folder.is_absolute() or recipe.name.startswith((".", "~"))
-    if is_path and not (folder / "config.json").is_file():
-        raise OSError("it is not a folder with a config.json")
-    if not (found := cached_file(recipe.name, "config.json", revision=recipe.revision)):
-        raise OSError("it has no config.json")
-    return Path(found)
-
-
-def _is_causal(config: Any) -> bool:
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    both_ways = getattr(config, "use_bidirectional_attention", False)
-    return not (masked or both_ways) and getattr(config, "is_causal", True)
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except torch.OutOfMemoryError:
-        advice = "Use the device cpu, or the device map auto."
-        raise LoadError(f"{name} does not fit in the GPU's memory. {advice}", name) from None
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        raise LoadError(
-            f"Cannot load the model {name}: {first_line(error)}. Check the name or folder, your "
-            "connection, and `hf auth login` for a gated model.",
-            name,
-        ) from error

@@ -1,88 +1,68 @@
-"""Identifying weights by their content."""
+"""Identifying the weights of a model in memory, which its user may have changed."""
 
-import hashlib
+from __future__ import annotations
+
 import json
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+import torch
 from accelerate.utils.modeling import get_state_dict_offloaded_model
-from huggingface_hub.constants import HF_ASSETS_CACHE
-from transformers.utils import cached_file
+from safetensors import safe_open
+from torch import Tensor
 
 from caches import digest
-from interp.errors import LoadError
+from interp.models.checkpoint import behaviour
+from interp.text import Json
 
-_NOT_BEHAVIOUR = ("_name_or_path", "transformers_version", "dtype", "use_cache", "architectures")
-
-
-def weight_files(name: str, revision: str | None) -> list[Path]:
-    """The checkpoint's safetensors files, downloaded if need be."""
-
-    def find(file: str) -> str | None:
-        found = cached_file(
-            name, file, revision=revision, _raise_exceptions_for_missing_entries=False
-        )
-        return str(found) if found else None
-
-    if single := find("model.safetensors"):
-        return [Path(single)]
-    if index := find("model.safetensors.index.json"):
-        files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-        return [Path(cached_file(name, file, revision=revision)) for file in files]
-    raise LoadError(
-        f"Found no model.safetensors for {name}. Check your connection. Pickled weights are not "
-        "loaded: load those with transformers, and pass the model to interp.load_model.",
-        name,
-    )
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
-def files_id(files: list[Path], config_file: Path) -> str:
-    """transformers also applies an adapter, and may run code, that lies beside the weights."""
-    folder, config = config_file.parent, json.loads(config_file.read_bytes())
-    beside = [*folder.glob("adapter_*"), *(folder.glob("*.py") if "auto_map" in config else ())]
-    return digest([_sha256(file) for file in [*files, *sorted(beside)]], _behaviour(config))
-
-
-def tensors_id(module: Any) -> str:
-    tensors = module.state_dict()
-    if any(tensor.is_meta for tensor in tensors.values()):
-        tensors = get_state_dict_offloaded_model(module)
+def tensors_id(module: PreTrainedModel) -> str:
+    """A hash of every tensor and switch."""
+    tensors = _tensors(module)
     return digest(list(tensors), *tensors.values(), switches(module))
 
 
-def switches(module: Any) -> list[Any]:
+def structure_id(module: PreTrainedModel) -> str:
+    """A hash of everything but the tensors' values."""
+    return digest(list(module.state_dict()), switches(module))
+
+
+def switches(module: PreTrainedModel) -> list[Json]:
     """What changes a model's outputs without a tensor changing: its configuration and adapters."""
     adapters = [
         repr((part.active_adapters, part.disable_adapters, getattr(part, "scaling", None)))
         for part in module.modules()
         if hasattr(part, "adapter_layer_names")
     ]
-    return [_behaviour(json.loads(module.config.to_json_string())), adapters]
+    return [behaviour(json.loads(module.config.to_json_string())), adapters]
 
 
-def _behaviour(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: _behaviour(value) if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name not in _NOT_BEHAVIOUR
-    }
+def equals_files(module: PreTrainedModel, files: Sequence[Path]) -> bool:
+    """Whether every tensor has the values in these files. One that is not found there has not."""
+    from transformers.core_model_loading import revert_weight_conversion  # slow to import
+
+    tensors = _tensors(module)
+    for tied, original in module.all_tied_weights_keys.items():
+        if tied in tensors and not torch.equal(tensors.pop(tied), tensors[original]):
+            return False
+    unchecked = dict(revert_weight_conversion(module, tensors))
+    for file in files:
+        with safe_open(file, "pt") as saved:
+            for name in saved.keys():  # noqa: SIM118
+                # A checkpoint of the base model alone lacks the prefix that the whole model adds.
+                key = name if name in unchecked else f"{module.base_model_prefix}.{name}"
+                tensor = unchecked.pop(key, None)
+                if tensor is not None and not tensor.equal(saved.get_tensor(name).to(tensor)):
+                    return False
+    return not unchecked
 
 
-def _sha256(file: Path) -> str:
-    """The hub names blobs by this hash. Other files are hashed once for each version of them."""
-    blob = file.readlink() if file.is_symlink() else file
-    if blob.parent.name == "blobs" and len(blob.name) == 64:
-        return blob.name
-    file = file.resolve()
-    stat = file.stat()
-    version = digest(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
-    note = Path(HF_ASSETS_CACHE, "interp", version)
-    if note.is_file() and len(known := note.read_text()) == 64:
-        return known
-    with file.open("rb") as stream:
-        found = hashlib.file_digest(stream, "sha256").hexdigest()
-    with suppress(OSError):  # a read-only home only costs the time to hash again
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(found)
-    return found
+def _tensors(module: PreTrainedModel) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = module.state_dict()
+    if any(tensor.is_meta for tensor in tensors.values()):
+        return dict(get_state_dict_offloaded_model(module))
+    return tensors

@@ -39,7 +39,7 @@ def fit_eraser(cache: Cache, target: str, *, layer: Layer) -> "LeaceEraser":
 
 def mean_difference(
     cache: Cache, target: str, toward: Label, away: Label, *, layer: Layer
-) -> Float[Tensor, " d_model"]:
+) -> Float[Tensor, "*shape"]:
     """The mean row of the class `toward` minus that of the class `away`."""
     rows = targets.labelled(cache, target, pool=None)
     names = [str(value) for value in rows.values]
@@ -53,4 +53,4 @@ def mean_difference(
     for batch in with_rows(rows.batches([layer])):
         (x,) = batch.x
         difference += row_weights[batch.rows] @ x
-    return difference
+    return difference.view(cache.row_shape)

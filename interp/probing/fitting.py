@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pandas as pd
@@ -11,15 +11,16 @@ import torch
 from tqdm.auto import tqdm
 
 from interp.cache.reading import Cache, open_cache
-from interp.display import as_text
 from interp.errors import InputError
 from interp.layers import Layer, Layers, choose_layers, depth
 from interp.probing import targets
 from interp.probing.baselines import control_tasks, scores_without_a_model
 from interp.probing.heads import Head, source_of
+from interp.probing.result import Probes
 from interp.probing.splits import Split, checked_split, default_split
 from interp.probing.targets import Labelled
 from interp.probing.tasks import Fit, Task
+from interp.results.provenance import Provenance, cache_sources, subset_option
 from probes import Design
 from probes.design import EXACT_WIDTH, Source
 from probes.tuning import PENALTIES
@@ -28,21 +29,6 @@ MEMORY_BYTES = 2**30
 """A layer's rows are held in memory up to this size, and streamed beyond it."""
 _TOGETHER_BYTES = 24 * 2**20
 """Layers are fitted together while their training rows and eigenvectors fit in this size."""
-
-
-@dataclass(frozen=True)
-class Probes:
-    """A head for each layer, and how well each does."""
-
-    curve: pd.DataFrame
-    """A row for each layer: the test score with its interval, and the baselines."""
-    heads: dict[Layer, Head]
-    best: Head
-    """The head with the least loss on the tuning groups. Test rows have no say."""
-    split: Split[Cache] = field(repr=False)
-
-    def __repr__(self) -> str:
-        return f"{as_text(self.curve)}\nChosen on tuning groups: {self.best}"
 
 
 @dataclass(frozen=True)
@@ -64,6 +50,7 @@ def fit_probes(
     any_of: bool = False,
     penalties: Sequence[float] = PENALTIES,
     baselines: bool = True,
+    beside: Mapping[str, Cache | str | os.PathLike[str]] | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Probes:
@@ -73,11 +60,30 @@ def fit_probes(
     them 60%, 20% and 20% of the groups. A label of examples applies to each stored row, unless
     `pool` is "mean" or "concat". A list as a label names equally good answers: the target is
     uniform over them, or with `any_of` their total probability. The task is a regression for
-    floats, and for integers of over 20 values.
+    floats, and for integers of over 20 values. The caches `beside`, such as one of random
+    weights, are probed on the same split and drawn alongside.
     """
     cache = open_cache(cache)
     chosen_layers = choose_layers(layers, cache.layers)
     all_rows = targets.labelled(cache, target, pool)
+    others = {name: open_cache(other).at(cache.site) for name, other in (beside or {}).items()}
+    provenance = Provenance(
+        "probe",
+        options={
+            "target": all_rows.target,
+            "site": cache.site,
+            "layers": chosen_layers,
+            "pool": pool,
+            "task": task,
+            "any_of": any_of,
+            "penalties": penalties,
+            "baselines": baselines,
+            "seed": seed,
+            "examples": [subset_option(part) for part in split or [cache]],
+            "beside": list(others),
+        },
+        sources=cache_sources([*(split or [cache]), *others.values()]),
+    )
     if not split:
         labelled_examples = all_rows.cache.select(all_rows.table["id"].unique())
         split = default_split(labelled_examples, seed)
@@ -102,7 +108,23 @@ def fit_probes(
     curve = curve.assign(target=all_rows.target, metric="accuracy" if classes else "R²")
     heads = {fit.layer: _head(fit, rows.train) for fit in fits}
     best_layer = chosen_layers[curve["tune_loss"].argmin()]
-    return Probes(curve, heads, heads[best_layer], caches)
+    other_curves = {
+        name: fit_probes(
+            other,
+            target,
+            split=[other.select(record.id for record in part.examples) for part in caches],
+            layers=layers,
+            pool=pool,
+            task=task,
+            any_of=any_of,
+            penalties=penalties,
+            baselines=False,
+            seed=seed,
+            progress=progress,
+        ).curve
+        for name, other in others.items()
+    }
+    return Probes(curve, heads, heads[best_layer], caches, other_curves, provenance)
 
 
 def _check_held_out_classes(task: Task, target: str) -> None:

@@ -12,9 +12,10 @@ from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.layers import depth
 from interp.probing import targets
-from interp.probing.fitting import Probes
 from interp.probing.heads import Head
+from interp.probing.result import Probes
 from interp.probing.splits import check_apart
+from interp.rows.spec import RowSpec
 from probes import Certificate, Gate, Readouts, certify
 
 VERSION = 1
@@ -28,6 +29,11 @@ class EarlyExit:
     """From the shallowest to the one at full depth."""
     gate: Gate
     certificate: Certificate | None = None
+
+    @property
+    def spec(self) -> RowSpec:
+        """How the rows of its first head were made. The others differ only in their layer."""
+        return self.heads[0].spec
 
     def __repr__(self) -> str:
         layers = ", ".join(str(head.layer) for head in self.heads)
@@ -71,7 +77,7 @@ def certify_gate(
     heads = exit_heads(probes.heads.values())
     check_apart(probes.split.train, calibration)
     check_apart(probes.split.tune, calibration)
-    if calibration.settings["dtype"] != heads[0].source["dtype"]:
+    if calibration.settings["dtype"] != heads[0].spec.dtype:
         raise InputError(
             "A gate is certified in the dtype of its heads. Capture both in one dtype."
         )
@@ -88,9 +94,9 @@ def exit_heads(heads: Iterable[Head]) -> list[Head]:
     """One head for each depth above zero, ending at full depth, where the normed state wins."""
     by_depth = {_depth(head): head for head in heads}
     chosen = [by_depth[n_blocks] for n_blocks in sorted(by_depth) if n_blocks > 0]
-    if len(chosen) < 2 or max(by_depth) != chosen[0].source["n_layers"]:
+    if len(chosen) < 2 or max(by_depth) != chosen[0].n_layers:
         raise InputError("Early exit needs a head at the layer 'final', and one or more before it.")
-    if chosen[0].classes is None or chosen[0].source["site"] != "residual":
+    if chosen[0].classes is None or chosen[0].spec.site != "residual":
         raise InputError("Early exit needs classification heads on the residual stream.")
     return chosen
 
@@ -98,7 +104,7 @@ def exit_heads(heads: Iterable[Head]) -> list[Head]:
 def readouts(heads: Sequence[Head], cache: Cache) -> Readouts:
     """What each head says about a cache's examples, and which answers are right."""
     first = heads[0]
-    rows = targets.labelled(cache, first.source["target"], first.source["pool"])
+    rows = targets.labelled(cache, first.target, first.pool)
     if rows.table["id"].tolist() != [record.id for record in cache.examples]:
         raise InputError(
             "A gate needs one labelled row for each example. Capture the last token, or fit "
@@ -113,4 +119,4 @@ def readouts(heads: Sequence[Head], cache: Cache) -> Readouts:
 
 
 def _depth(head: Head) -> int:
-    return depth(head.layer, head.source["n_layers"])
+    return depth(head.layer, head.n_layers)

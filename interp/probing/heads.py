@@ -14,6 +14,8 @@ from interp.errors import InputError
 from interp.layers import Layer
 from interp.probing import targets
 from interp.probing.targets import Labelled, Targets
+from interp.rows.pooling import Pooling
+from interp.rows.spec import RowSpec
 from interp.text import Json
 from probes import LinearHead, metrics
 from probes.intervals import RowWeights
@@ -25,28 +27,51 @@ class Head(LinearHead):
     """Made by `fit_probes`, or read with `Head.load(folder)`."""
 
     @property
+    def spec(self) -> RowSpec:
+        """How the rows that it was fitted on were made."""
+        return RowSpec.from_json({**self.source, "pool": self.source["stored_pool"]})
+
+    @property
     def layer(self) -> Layer:
         return self.source["layer"]
 
+    @property
+    def pool(self) -> str | None:
+        """How those rows were pooled when they were read from the cache."""
+        return self.source["pool"]
+
+    @property
+    def target(self) -> str:
+        return self.source["target"]
+
+    @property
+    def model_name(self) -> str:
+        return self.source["model"]
+
+    @property
+    def n_layers(self) -> int:
+        """The depth of that model."""
+        return self.source["n_layers"]
+
     def __repr__(self) -> str:
         kind = f"{len(self.classes)} classes" if self.classes else "regression"
-        return (
-            f"Head({self.source['target']!r}, {kind}, layer {self.layer} of {self.source['model']})"
-        )
+        return f"Head({self.target!r}, {kind}, layer {self.layer} of {self.model_name})"
 
     def outputs(
         self, cache: Cache, *, layer: Layer | None = None, transfer: bool = False
     ) -> Float[Tensor, "row output"]:
-        """Probabilities or values for every row of `cache.table(pool=head.source["pool"])`."""
+        """Probabilities or values for every row of `cache.table(pool=head.pool)`."""
         layer = self.layer if layer is None else layer
         if not transfer:
             self._check_source(cache, layer)
-        cache = cache.at(self.source["site"])
-        pool = self.source["pool"]
+        cache = cache.at(self.spec.site)
+        pool = self.pool
         if pool == "regions":
             cache = targets.examples_with_regions(cache)
         chunks = cache.chunks(_CHUNK_ROWS)
-        return torch.cat([self._apply(chunk.vectors(layer, pool=pool)) for chunk in chunks])
+        return torch.cat(
+            [self._apply(chunk.vectors(layer, pool=pool).flatten(1)) for chunk in chunks]
+        )
 
     def score(
         self,
@@ -66,8 +91,8 @@ class Head(LinearHead):
         layer = self.layer if layer is None else layer
         if not transfer:
             self._check_source(cache, layer)
-        cache = cache.at(self.source["site"])
-        rows = targets.labelled(cache, target or self.source["target"], self.source["pool"])
+        cache = cache.at(self.spec.site)
+        rows = targets.labelled(cache, target or self.target, self.pool)
         y = rows.encoded_for(self.classes, strict=strict)
         outputs = torch.cat([self._apply(x) for (x,) in rows.batches([layer])])
 
@@ -90,10 +115,10 @@ class Head(LinearHead):
         """Refuse another model or layer, and warn of other tokens."""
         weights = cache.settings["weights"]
         tokens = cache.settings["tokens"]
-        if weights != self.source["weights"]:
+        if weights != self.spec.weights:
             raise InputError(
-                f"The head was fitted on other weights ({self.source['model']}, "
-                f"{self.source['weights']:.8}) than this cache's ({cache.model_name}, "
+                f"The head was fitted on other weights ({self.model_name}, "
+                f"{self.spec.weights:.8}) than this cache's ({cache.model_name}, "
                 f"{weights:.8}). Pass transfer=True to apply it anyway."
             )
         if layer != self.layer:
@@ -101,9 +126,9 @@ class Head(LinearHead):
                 f"The head was fitted at layer {self.layer}, not {layer}. "
                 "Pass transfer=True to apply it anyway."
             )
-        if tokens != self.source["tokens"]:
+        if tokens != self.spec.tokens:
             warnings.warn(
-                f"The head was fitted on the tokens {self.source['tokens']!r}, not {tokens!r}.",
+                f"The head was fitted on the tokens {self.spec.tokens!r}, not {tokens!r}.",
                 stacklevel=3,
             )
 
@@ -130,7 +155,7 @@ def _by_example(by_row: _Predictions, rows: Labelled) -> _Predictions:
     n_rows = rows.table.groupby("id", sort=False).size().to_numpy()
     if any(rows.target in record.region_labels for record in rows.cache.examples):
         return replace(by_row, weights=np.repeat(1 / n_rows, n_rows))
-    means = torch.segment_reduce(by_row.outputs, "mean", lengths=torch.tensor(n_rows))
+    means = Pooling.means(n_rows.tolist())(by_row.outputs)
     first_rows = np.cumsum(n_rows) - n_rows
     return _Predictions(means, by_row.y[first_rows], by_row.groups[first_rows])
 
@@ -138,16 +163,12 @@ def _by_example(by_row: _Predictions, rows: Labelled) -> _Predictions:
 def source_of(rows: Labelled, layer: Layer) -> dict[str, Json]:
     """What a head that is fitted on these rows keeps as its `source`."""
     cache = rows.cache
+    spec = cache.row_spec(layer)
     return {
-        "target": rows.target,
-        "layer": layer,
-        "site": cache.site,
+        **spec.to_json(),
+        "stored_pool": spec.pool,
         "pool": rows.pool,
-        "stored_pool": cache.settings["pool"],
-        "weights": cache.settings["weights"],
-        "dtype": cache.settings["dtype"],
-        "tokens": cache.settings["tokens"],
-        "preprocessing": cache.settings["preprocessing"],
+        "target": rows.target,
         "model": cache.model_name,
         "n_layers": cache.info["n_layers"],
     }

@@ -55,13 +55,13 @@ class Labelled:
     @property
     def width(self) -> int:
         if self.pool == "concat":
-            return self._stored_width * self.cache.n_rows[0]
-        return self._stored_width
+            return self.cache.width * self.cache.n_rows[0]
+        return self.cache.width
 
     def batches(self, layers: Sequence[Layer]) -> Iterator[Features]:
         """The rows' activations, a part at a time."""
         stacks = (
-            torch.stack([chunk.vectors(layer, pool=self.pool) for layer in layers])
+            torch.stack([chunk.vectors(layer, pool=self.pool).flatten(1) for layer in layers])
             for chunk in self._chunks
         )
         for x, rows in with_rows(stacks):
@@ -104,13 +104,9 @@ class Labelled:
     def _has_value(self) -> Bool[np.ndarray, " row"]:
         return np.array([value is not None for value in self._all_values], bool)
 
-    @property
-    def _stored_width(self) -> int:
-        return int(self.cache.info["width"])
-
     @cached_property
     def _chunks(self) -> list[Cache]:
-        row_bytes = torch.float32.itemsize * self._stored_width
+        row_bytes = torch.float32.itemsize * self.cache.width
         return self.cache.chunks(_CHUNK_BYTES // row_bytes)
 
 
@@ -150,8 +146,8 @@ def find_classes(rows: Labelled, task: str) -> list[Label] | None:
     return classes
 
 
-def _answers(value: Value) -> list[Label]:
-    return value if isinstance(value, list) else [value]
+def _answers(value: Label | Sequence[Label]) -> Sequence[Label]:
+    return [value] if isinstance(value, str) or not isinstance(value, Sequence) else value
 
 
 def _distinct_answers(rows: Labelled) -> set[Label]:
@@ -191,7 +187,7 @@ def _refuse_numbers_as_text(name: str, distinct: set[Label]) -> None:
         )
 
 
-def encode(values: Sequence[Value], classes: Classes | None) -> Targets:
+def encode(values: Sequence[Label | Sequence[Label]], classes: Classes | None) -> Targets:
     """Numbers as one column, or classes as probabilities, uniform over a list of good answers.
 
     A class that training never saw gives a row of zeros, which no prediction gets right.

@@ -1,27 +1,26 @@
 """One self-contained HTML file for a run."""
 
-import base64
 import html
 import json
 import os
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import jinja2
-import pandas as pd
 
 from caches import CacheError
 from caches.manifest import MANIFEST
-from interp import display
 from interp.cache.reading import Cache, open_cache
 from interp.errors import InputError
 from interp.layers import describe
 from interp.report.explorer import explorer_data
-from interp.results import files as results
+from interp.report.sections import Section, read_section
+from interp.results.about import ABOUT, read_about
+from interp.results.staleness import check_sources
 
-_MAX_ROWS = 200
+_MAX_DEPTH = 5
+"""Of folders below the run."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,96 +39,91 @@ class Report:
 
 
 def make_report(run: Cache | str | os.PathLike[str], *, n_images: int = 6) -> Report:
-    """The explorer, provenance, and every result that a command wrote in or below `run`.
+    """The explorer, provenance, and every result that was saved in or below `run`.
 
     The explorer shows `run` if that is a cache, and else the newest cache with images below it.
+    A result is left out, with a note, if what it was computed from has changed since.
     """
-    folder = run.folder if isinstance(run, Cache) else Path(run)
-    caches, notes = (
-        [open_cache(run)] if isinstance(run, Cache) or (folder / MANIFEST).exists() else [],
-        [],
-    )
-    for path in sorted(_below(folder, MANIFEST), key=lambda path: -path.stat().st_mtime):
-        try:
-            caches += [open_cache(path.parent)] if path.parent != folder else []
-        except CacheError:
-            notes.append(
-                f"{path.parent.relative_to(folder)} is left out: it is not a finished cache."
-            )
-    sections = []
-    for path in _below(folder, results.ABOUT):
-        about, name = json.loads(path.read_bytes()), path.parent.relative_to(folder).as_posix()
-        around = [cache for cache in caches if cache.folder in path.absolute().parents]
-        if about.get("cache") and around and about["cache"] not in map(results.fingerprint, caches):
-            notes.append(
-                f"{name} is left out: its cache has changed since. Run that analysis again."
-            )
-        elif "figures" in about:
-            sections.append(_section(path.parent, name, about))
+    folder = run.folder if isinstance(run, Cache) else Path(run).absolute()
+    notes: list[str] = []
+    caches = [open_cache(run)] if isinstance(run, Cache) or (folder / MANIFEST).exists() else []
+    caches += _caches_below(folder, notes)
+    sections = _sections(folder, caches, notes)
     if not caches and not sections:
-        raise InputError(f"{folder} holds no cache and no results. Name the folder of a run.")
-    sections.sort(key=lambda section: section["title"] != "Similarity")
-    explorer = next(filter(None, (explorer_data(cache, n_images) for cache in caches)), None)
+        reasons = "".join(f" {note}" for note in notes)
+        raise InputError(f"{run} holds no cache and no results.{reasons} Name the folder of a run.")
+    explorers = (explorer_data(cache, n_images) for cache in caches)
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    template = pages.from_string((files(__name__) / "page.html").read_text(encoding="utf-8"))
-    return Report(
+    page = pages.from_string(_packaged("page.html")).render(
+        title=folder.name,
         notes=notes,
-        html=template.render(
-            title=folder.absolute().name,
-            notes=notes,
-            explorer=explorer,
-            script=(files(__name__) / "explorer.js").read_text(encoding="utf-8"),
-            sections=sections,
-            provenance={
-                str(c.folder.relative_to(folder.absolute().parent)): _provenance(c) for c in caches
-            },
-        ),
+        explorer=next(filter(None, explorers), None),
+        script=_packaged("explorer.js"),
+        sections=sections,
+        provenance={str(c.folder.relative_to(folder.parent)): _provenance(c) for c in caches},
     )
+    return Report(page, notes)
+
+
+def _packaged(name: str) -> str:
+    return (files(__name__) / name).read_text(encoding="utf-8")
 
 
 def _below(folder: Path, name: str) -> list[Path]:
-    return [path for depth in range(4) for path in sorted(folder.glob("*/" * depth + name))]
+    patterns = ["/".join([*["*"] * depth, name]) for depth in range(_MAX_DEPTH + 1)]
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
-def _section(folder: Path, name: str, about: dict[str, Any]) -> dict[str, Any]:
-    def table(stem: str) -> dict[str, Any]:
-        found = pd.read_csv(
-            folder / f"{Path(stem).name}.csv", keep_default_na=False, na_values=[""]
-        )
-        rows = [
-            [_cell(value) for value in row] for row in found.head(_MAX_ROWS).itertuples(index=False)
-        ]
-        title = stem + f" (the first {_MAX_ROWS} of {len(found)} rows)" * (len(found) > _MAX_ROWS)
-        return {"name": title, "columns": list(found), "rows": rows}
-
-    pictures = {stem: (folder / f"{Path(stem).name}.png").read_bytes() for stem in about["figures"]}
-    return {
-        **about,
-        "folder": name,
-        "tables": [table(stem) for stem in about["tables"]],
-        "figures": {stem: base64.b64encode(data).decode() for stem, data in pictures.items()},
-    }
+def _caches_below(folder: Path, notes: list[str]) -> list[Cache]:
+    """The newest first. It adds to `notes` what it leaves out."""
+    caches = []
+    for path in sorted(_below(folder, MANIFEST), key=lambda path: -path.stat().st_mtime):
+        if path.parent == folder:
+            continue
+        try:
+            caches.append(open_cache(path.parent))
+        except CacheError:
+            name = path.parent.relative_to(folder).as_posix()
+            notes.append(f"{name} is left out: it is not a finished cache.")
+    return caches
 
 
-def _cell(value: Any) -> str:
-    return (
-        "" if pd.isna(value) else display.number(value) if isinstance(value, float) else str(value)
-    )
+def _sections(folder: Path, caches: list[Cache], notes: list[str]) -> list[Section]:
+    """Similarity first. It adds to `notes` what it leaves out."""
+    sections = []
+    for path in _below(folder, ABOUT):
+        name = path.parent.relative_to(folder).as_posix()
+        about = read_about(path.parent)
+        if about is None:
+            notes.append(f"{name} is left out: its {ABOUT} does not describe a result of interp.")
+            continue
+        check = check_sources(about, path.parent, caches)
+        if check.changed:
+            changed = " and ".join(dict.fromkeys(check.changed))
+            notes.append(
+                f"{name} is left out: its {changed} has changed since. Run that analysis again."
+            )
+        else:
+            sections.append(read_section(path.parent, name, about, check.not_found))
+    return sorted(sections, key=lambda section: not section.title.startswith("Similarity"))
 
 
 def _provenance(cache: Cache) -> dict[str, str]:
-    info, settings = cache.info, cache.settings
+    info = cache.info
+    settings = cache.settings
+    n_groups = len({record.group for record in cache.examples})
+    tokens = str(settings["tokens"])
+    if settings["pool"]:
+        tokens += f", pooled by {settings['pool']}"
+    layers = [f"{site} {describe(layers)}" for site, layers in settings["layers"].items()]
     return {
         "Model": cache.model_name,
         "Revision": info["revision"] or "not from the hub",
         "Weights hash": settings["weights"],
         "Computed in": f"{settings['dtype']} on {info['device']}",
-        "Examples": f"{len(cache):,} in {len({r.group for r in cache.examples}):,} groups",
-        "Tokens": f"{settings['tokens']}"
-        + f", pooled by {settings['pool']}" * bool(settings["pool"]),
-        "Layers": "; ".join(
-            f"{site} {describe(layers)}" for site, layers in settings["layers"].items()
-        ),
+        "Examples": f"{len(cache):,} in {n_groups:,} groups",
+        "Tokens": tokens,
+        "Layers": "; ".join(layers),
         "Image processor": json.dumps(settings["preprocessing"]),
         "Libraries": ", ".join(f"{name} {version}" for name, version in info["versions"].items()),
     }

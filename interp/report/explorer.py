@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, UInt8
+from jaxtyping import Float
 from torch import Tensor
 
 from interp.cache.reading import Cache, Record
@@ -97,7 +97,7 @@ def _item(cache: Cache, record: Record, budget_bytes: int) -> Item:
         id=record.id,
         text="\n\n".join(f"{turn['role']}: {turn['content']}" for turn in record.messages),
         size=image["size"],
-        jpeg=_base64(cache.store.read([image["key"]], "jpeg")),
+        jpeg=_base64(cache.jpeg(record.id, image_index)),
         regions=_boxes(shown),
         names=[_region_name(record, row) if by_region else "" for row in rows],
         tokens=_boxes(tokens[tokens["image"] == image_index]),
@@ -132,14 +132,14 @@ def _boxes(table: pd.DataFrame) -> list[list[float]]:
 
 
 def _cosines(layer: Layer, x: Float[Tensor, "region d"]) -> LayerCosines:
-    unit = F.normalize(x, dim=1)
+    unit = F.normalize(x.flatten(1), dim=1)
     rows, columns = torch.tril_indices(len(x), len(x))
     cosines = (unit @ unit.T)[rows, columns]
     low = min(float(cosines.min()), 1 - 1e-6)
     fractions = (cosines - low) / (1 - low)
     steps = (fractions * 255).round().clamp(0, 255).to(torch.uint8)
-    return LayerCosines(name=str(layer), low=low, steps=_base64(steps))
+    return LayerCosines(name=str(layer), low=low, steps=_base64(steps.numpy().tobytes()))
 
 
-def _base64(data: UInt8[Tensor, " byte"]) -> str:
-    return base64.b64encode(data.numpy().tobytes()).decode()
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

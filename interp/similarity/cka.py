@@ -54,8 +54,7 @@ def _image_keys(record: Record) -> list[str]:
 def _have_same_regions(first: Cache, second: Cache, ids: list[str]) -> bool:
     if not (first.has_region_vectors and second.has_region_vectors):
         return False
-    # The first entry is the regions' boxes. The second, their weights, differs between models.
-    return all(first.example(id).regions[:1] == second.example(id).regions[:1] for id in ids)
+    return all(first.example(id).regions == second.example(id).regions for id in ids)
 
 
 def _layer_grams(
@@ -73,7 +72,7 @@ def _centred_gram(x: Float[Tensor, "n d"]) -> Float[Tensor, " n*n"]:
     """
     n = len(x)
     # A few huge dimensions would swamp float32 in these fourth powers.
-    x = x.double()
+    x = x.flatten(1).double()
     x = x - x.mean(dim=0)
     gram = (x @ x.T).fill_diagonal_(0)
     margins = gram.sum(dim=0) / (n - 2)

@@ -42,7 +42,7 @@ class RowReader:
         self.examples: list[Record] = with_rows.examples
         """In the order of their numbers in `rows`."""
 
-        width = cache.info["width"]
+        width = cache.width
         rng = None if shuffle_seed is None else np.random.default_rng(shuffle_seed)
         parts = with_rows.chunks(_CHUNK_BYTES // (torch.float32.itemsize * width))
         self._chunks = [_make_chunk(part, pool, rng) for part in parts]
@@ -141,7 +141,9 @@ class _Chunk:
 
     def load(self, layer: Layer) -> Float[Tensor, "n d"]:
         """Pooled already, unless the tokens must be shuffled first."""
-        return self.cache.vectors(layer, pool=self.pool if self.shuffle is None else None)
+        return self.cache.vectors(layer, pool=self.pool if self.shuffle is None else None).flatten(
+            1
+        )
 
     def to_rows(self, loaded: Float[Tensor, "n d"]) -> LayerVectors:
         if self.visual_tokens is not None:
@@ -149,10 +151,8 @@ class _Chunk:
             return LayerVectors(loaded[self.visual_tokens], shuffled)
         if self.shuffle is None:
             return LayerVectors(loaded, shuffled=None)
-        return LayerVectors(
-            real=self.cache.pool_regions(loaded),
-            shuffled=self.cache.pool_regions(loaded, self.shuffle),
-        )
+        pooling = self.cache.region_pooling
+        return LayerVectors(real=pooling(loaded), shuffled=pooling.reordered(self.shuffle)(loaded))
 
 
 def _make_chunk(cache: Cache, pool: _Pool, rng: np.random.Generator | None) -> _Chunk:

@@ -1,124 +1,88 @@
-"""Greedy decoding: prompts run as a tree, then every reply grows by one token a pass."""
+"""Greedy decoding on the plain path: transformers' own `generate`, edited at every step."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig
 
 from interp.edits import Edit
+from interp.encoding.selection import PlacedEdit
 from interp.errors import InputError
-from interp.layers import FINAL
-from interp.tracing.engine import Visit
-from interp.tracing.kernels import attention
-from interp.tracing.packing import position_ids
+from interp.layers import FINAL, Tap
+from interp.tracing.packing import Stretch, pass_edits
+from interp.tracing.plain_path import model_inputs
 from interp.tracing.requests import Request
-from interp.tracing.run import Kept, Runner
-from interp.tracing.tree import Recurrence
-from interp.tracing.unshared import stock_inputs
-
-_GROWTH = 64
+from interp.tracing.run import Runner
+from interp.tracing.visit import Visit
 
 
-class _Replies:
-    """The state of a batch of replies, a row each. It mixes tokens as a `Tree` does."""
-
-    def __init__(self, kept: Kept, device: torch.device) -> None:
-        paths = [torch.from_numpy(path) for _, path in sorted(kept.paths.items())]
-        self.lengths = torch.tensor([len(path) for path in paths], device=device)
-        self.width = max(map(len, paths))
-        nodes = torch.nn.utils.rnn.pad_sequence(paths, batch_first=True)
-        self.attention = {
-            layer: [part[nodes].transpose(1, 2).contiguous() for part in pair]
-            for layer, pair in kept.memory.attention.items()
-        }
-        self.states = {
-            layer: tuple(map(torch.stack, zip(*(at[int(p[-1])] for p in paths), strict=True)))
-            for layer, at in kept.memory.states.items()
-        }
-
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
-    ) -> Tensor:
-        if self.attention[layer][0].shape[2] <= self.width:
-            self.attention[layer] = [F.pad(x, (0, 0, 0, _GROWTH)) for x in self.attention[layer]]
-        keys, values = (x[:, :, : self.width + 1] for x in self.attention[layer])
-        rows, own = torch.arange(len(q), device=q.device), self.lengths.to(q.device)
-        keys[rows, :, own], values[rows, :, own] = k, v
-        behind = own[:, None] - torch.arange(self.width + 1, device=q.device)
-        mask = (behind >= 0) & (behind < window) if window else behind >= 0
-        q, mask = q[:, :, None], mask[:, None, None]
-        return attention(q, keys, values, mask=mask, scale=scale, causal=False)[:, :, 0]
-
-    def recur(self, layer: int, x: Tensor, step: Recurrence) -> Tensor:
-        lengths = torch.ones_like(self.lengths, device=x.device)
-        output, self.states[layer] = step(x[:, None], lengths, self.states[layer])
-        return output[:, 0]
-
-    def advance(self) -> None:
-        self.lengths, self.width = self.lengths + 1, self.width + 1
-
-    def keep(self, rows: list[int]) -> None:
-        self.lengths = self.lengths[rows]
-        self.attention = {at: [x[rows] for x in pair] for at, pair in self.attention.items()}
-        self.states = {at: tuple(x[rows] for x in state) for at, state in self.states.items()}
+@dataclass(frozen=True)
+class ReplyRequest:
+    request: Request
+    """The prompt, with the edits on its tokens."""
+    steering: Sequence[Edit]
+    """The edits on every new token."""
+    max_new_tokens: int
 
 
-def decode(
-    runner: Runner,
-    requests: Sequence[Request],
-    steering: Sequence[Sequence[Edit]],
-    *,
-    limits: Sequence[int],
-    stop: set[int],
-) -> Iterator[tuple[int, list[int]]]:
-    """Yield each request's new tokens as its reply ends. `steering` acts on every new token."""
-    model, engine = runner.model, runner.engine
-    if not engine.branches:
-        if any(request.edits for request in requests) or any(steering):
-            raise InputError(f"Generating with edits is not supported for {model.name}.")
-        for index, (request, limit) in enumerate(zip(requests, limits, strict=True)):
-            yield index, _stock(runner, request, limit, stop)
-        return
-    kept = Kept()
-    final = torch.cat([rows[0] for rows in runner.read(requests, FINAL, kept=kept)])
-    state = _Replies(kept, model.device)
-    del kept
-    last = [position_ids(model, engine, request.prompt) for request in requests]
-    places = torch.from_numpy(np.stack([np.full(at.shape[:-1], at.max()) for at in last], -1))
-    replies: dict[int, list[int]] = {index: [] for index in range(len(requests))}
-    while True:
-        if not final.isfinite().all():
-            raise InputError("The activations are not finite. Use float32 or bfloat16.")
-        tokens, going = engine.logits(final).argmax(-1), []
-        for row, (index, token) in enumerate(zip(list(replies), tokens.tolist(), strict=True)):
-            replies[index].append(token)
-            if token in stop or len(replies[index]) >= limits[index]:
-                yield index, replies.pop(index)
-            else:
-                going.append(row)
-        if not going:
-            return
-        if len(going) < len(tokens):
-            state.keep(going)
-            tokens, places = tokens[going], places[..., going]
-        places, rows = places + 1, torch.arange(len(going))
-        changes = [(e, rows[[row]], rows[:1]) for row, i in enumerate(replies) for e in steering[i]]
-        inputs = {"input_ids": tokens[None], "position_ids": places, "use_cache": False}
-        visit = Visit(FINAL, rows.to(model.device), changes)
-        final = engine.trace(engine.decoder, {**inputs, "mixer": state}, visit)[0]
-        state.advance()
+@dataclass(frozen=True)
+class Decoded:
+    index: int
+    """Its request's place in the batch."""
+    token_ids: list[int]
 
 
-def _stock(runner: Runner, request: Request, limit: int, stop: set[int]) -> list[int]:
-    twin: Any = runner.engine.twin
+def decode_plain(
+    runner: Runner, batch: Sequence[ReplyRequest], stop_tokens: Collection[int]
+) -> Iterator[Decoded]:
+    """Yield each reply as it ends."""
+    for index, asked in enumerate(batch):
+        yield Decoded(index, _generate(runner, asked, stop_tokens))
+
+
+def check_finite(final: Tensor) -> None:
+    if not final.isfinite().all():
+        raise InputError("The activations are not finite. Use float32 or bfloat16.")
+
+
+@torch.no_grad()
+def _generate(runner: Runner, asked: ReplyRequest, stop_tokens: Collection[int]) -> list[int]:
+    engine = runner.engine
+    prompt = asked.request.prompt
     # The checkpoint's own settings, a repetition penalty above all, would not be greedy.
-    twin.generation_config = GenerationConfig(
-        do_sample=False, max_new_tokens=limit, eos_token_id=sorted(stop) or None, pad_token_id=0
+    engine.twin.generation_config = GenerationConfig(
+        do_sample=False,
+        max_new_tokens=asked.max_new_tokens,
+        eos_token_id=sorted(stop_tokens) or None,
+        pad_token_id=0,
     )
-    inputs = stock_inputs(runner.encoder, [request.prompt])
-    output = twin.generate(**{name: value.to(twin.device) for name, value in inputs.items()})
-    return list(output[0, len(request.prompt.ids) :].tolist())
+    edits = [*(placed.edit for placed in asked.request.edits), *asked.steering]
+    points = engine.points([Tap("residual", 0), FINAL], [edit.tap for edit in edits])
+    outputs: list[Tensor] = []
+
+    def generate(**inputs: Tensor) -> None:
+        outputs.append(engine.twin.generate(**inputs))
+
+    with warnings.catch_warnings():
+        # nnsight warns when a reply ends before the loop does, which is how most replies end.
+        warnings.filterwarnings("ignore", module="nnsight")
+        inputs = model_inputs(runner.encoder, [prompt])
+        with engine.root.trace(fn=generate, **inputs) as tracer:
+            for step in tracer.iter[: asked.max_new_tokens]:
+                n_running = points[0].tensor().shape[1]
+                visit = _step_visit(asked, len(prompt.ids) + step, n_running)
+                check_finite(engine.walk(points, visit)[FINAL])
+    return list(outputs[0][0, len(prompt.ids) :].tolist())
+
+
+def _step_visit(asked: ReplyRequest, n_tokens: int, n_running: int) -> Visit:
+    """A step runs the last `n_running` tokens: the prompt, one new token, or with no cache all."""
+    new_positions = np.arange(len(asked.request.prompt.ids), n_tokens)
+    steering = [PlacedEdit(edit, new_positions) for edit in asked.steering]
+    request = replace(asked.request, edits=[*asked.request.edits, *steering])
+    stretch = Stretch(request, n_tokens - n_running, n_tokens, offset=0)
+    return Visit(n_running, [FINAL], torch.tensor([n_running - 1]), pass_edits([stretch]))

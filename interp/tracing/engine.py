@@ -1,182 +1,220 @@
-"""One traced forward pass: read, edit, start late and stop early, through nnsight."""
+"""One traced forward pass through nnsight: it reads, edits, starts late and stops early."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import torch
-from nnsight import NNsight
-from torch import Tensor
+from jaxtyping import Float
+from nnsight import Envoy, NNsight
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from interp.edits import Edit
 from interp.errors import InputError
-from interp.layers import Layer, Tap
-from interp.models.families import FINAL_NORMS, site_name
+from interp.layers import FINAL, StackName, Tap
+from interp.models.architecture import architecture_of
 from interp.models.model import Model
 from interp.models.weights import switches
+from interp.text import Json
+from interp.tracing.activations import Activations
+from interp.tracing.calls import Calls, watch_calls
 from interp.tracing.twin import make_twin, shared_parts
+from interp.tracing.visit import Point, Visit, edited
 
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN, which builds a plan for each new shape, and a tree's shapes seldom repeat."""
-Changes = Sequence[tuple[Edit, Tensor, Tensor]]
-"""Edits in order, each with the tokens that it acts on and their places among those it chose."""
-
-
-@dataclass
-class Visit:
-    """What to do in one pass. Tokens are counted over the flattened batch."""
-
-    taps: Sequence[Tap]
-    rows: Tensor
-    changes: Changes = ()
-    start: int = 0
-    resume: Tensor | None = None
-    """The stream at layer `start`."""
-    found: dict[Tap, Tensor] = field(default_factory=dict)
-    blocks_run: list[int] = field(default_factory=list)
-
-    def result(self) -> Tensor:
-        """[tap, row, d]"""
-        return torch.stack([self.found[tap].to(self.rows.device) for tap in self.taps])
+_N_CHECKED_TOKENS = 4
 
 
 class Engine:
-    def __init__(self, model: Model) -> None:
-        module = model.loaded()
-        self.origin = _origin(model)
-        self._parts = shared_parts(module)  # held, so that no other object takes one's id
-        offloaded = any(tensor.is_meta for tensor in module.parameters())
-        self.branches = model.branches and not offloaded
-        self.twin = make_twin(module, branches=self.branches, frozen=model.private)
+    """A twin of the model under nnsight. `on_tree`, its decoder takes a prefix tree's mixer."""
+
+    def __init__(self, module: PreTrainedModel, *, on_tree: bool, frozen: bool) -> None:
+        self._module = module
+        self._parts = shared_parts(module)  # held, so that no other object takes the id of one
+        self.on_tree = on_tree
+        self.architecture = architecture_of(module.config)
+        self.twin = make_twin(module, on_tree=on_tree, frozen=frozen)
         self.root = NNsight(self.twin)
-        inside, paths = self.twin.get_decoder(), {m: p for p, m in self.twin.named_modules()}
-        stacks = [m for m in inside.modules() if isinstance(m, torch.nn.ModuleList)]
-        stack = next((found for found in stacks if len(found) == model.n_layers), None)
-        if stack is None:
-            raise InputError(f"Cannot find a list of {model.n_layers} blocks in {model.name}.")
-        self.blocks = list(self.root.get(paths[stack]))
-        self.decoder = self.root.get(paths[stack].rpartition(".")[0])
-        self.base = self.root.get(paths[self.twin.base_model])
-        self.blocks_run: list[int] = []
-        """The blocks whose output the latest pass produced."""
+        self._paths = {part: path for path, part in self.twin.named_modules()}
+        self.base = self._envoy(self.twin.base_model)
+        """The model without its vocabulary head."""
+        blocks_path = self._paths[self.architecture.blocks(self.twin)]
+        self.decoder = self.root.get(blocks_path.rpartition(".")[0])
+        """The module that holds the decoder's blocks."""
+        self._blocks: dict[StackName, list[Envoy]] = {}
+        self._can_start: dict[int, bool] = {}
 
     @torch.no_grad()
-    def trace(self, target: Any, inputs: dict[str, Any], visit: Visit) -> Tensor:
-        """Run `target`, the decoder or a module around it, until the last tap."""
-        with sdpa_kernel(_ATTENTION), target.trace(**inputs) as tracer:
-            self._visit(visit)
+    def trace(
+        self,
+        target: Envoy,
+        inputs: Mapping[str, object],
+        visit: Visit,
+        method: Callable[..., object] | None = None,
+    ) -> Activations:
+        """Run a module that holds the visited blocks, or a `method` of it, until the last tap."""
+        points = self.points(visit.taps, [step.edit.tap for step in visit.edits])
+        while points[-1].tap not in visit.taps:
+            points.pop()
+        skipped = self._skipped_blocks(visit.start)
+        rows: Activations = {}
+        with sdpa_kernel(_ATTENTION_KERNELS), target.trace(fn=method, **inputs) as tracer:
+            for block, n_outputs in skipped:
+                block.skip((block.input, *[None] * (n_outputs - 1)) if n_outputs else block.input)
+            if visit.resume is not None:
+                self._point(Tap("residual", visit.start)).write(visit.resume)
+            rows.update(self.walk(points, visit))
             tracer.stop()
-        self.blocks_run = visit.blocks_run
-        return visit.result()
+        return {tap: rows[tap] for tap in visit.taps}
 
-    def _visit(self, visit: Visit) -> None:
-        wanted = set(visit.taps)
-        edited = {edit.layer for edit, _, _ in visit.changes}
+    def walk(self, points: Sequence[Point], visit: Visit) -> Activations:
+        """Inside a trace: edit and read at each point in turn."""
+        rows: Activations = {}
+        for point in points:
+            value = point.read(visit.n_tokens)
+            if edits := [step for step in visit.edits if step.edit.tap == point.tap]:
+                value = edited(value, edits)
+                point.write(value)
+            if point.tap in visit.taps:
+                # A copy, which keeps none of the batch alive.
+                chosen = value.index_select(0, visit.rows.to(value.device))
+                rows[point.tap] = chosen.to(visit.rows.device)
+        return rows
 
-        def read(tap: Tap, value: Any) -> None:
-            visit.found[tap] = _rows(value, visit.rows)
+    def points(self, *taps: Collection[Tap]) -> list[Point]:
+        """The taps, in the order in which a pass reaches them, as nnsight requires."""
+        distinct = set().union(*taps)
+        inner = {tap for tap in distinct if not self.architecture.site(tap.site).is_stream}
+        n_in_block = Counter(tap.layer for tap in inner)
 
-        def stream(layer: Layer, value: Tensor, put: Callable[[Tensor], None]) -> None:
-            if layer in edited:
-                put(value := _edited(value, layer, visit.changes))
-            if ("residual", layer) in wanted:
-                read(("residual", layer), value)
+        def order(tap: Tap) -> tuple[float, int]:
+            if tap.layer == "final":
+                return torch.inf, 0
+            if tap not in inner:
+                return tap.layer, -1
+            return tap.layer, self._rank_in_block(tap) if n_in_block[tap.layer] > 1 else 0
 
-        for index, block in enumerate(self.blocks):
-            if index < visit.start:
-                block.skip(block.input)
-                continue
-            if index == visit.start and visit.resume is not None:
-                block.input = visit.resume[None].to(block.input)
-            stream(index, block.input, partial(setattr, block, "input"))
-            if index > visit.start:
-                visit.blocks_run.append(index - 1)
-            for site in ("attention", "mlp"):
-                if (site, index) in wanted:
-                    read((site, index), block.get(site_name(block._module, site)).output)
-            if len(visit.found) == len(wanted):
-                return
-        if visit.start == len(self.blocks) and visit.resume is not None:
-            block.output = visit.resume[None].to(block.output)
-        output = block.output
-        visit.blocks_run += [index] * (visit.start <= index)
-        alone = isinstance(output, Tensor)
-        stream(
-            len(self.blocks),
-            _first(output),
-            lambda value: setattr(block, "output", value if alone else (value, *output[1:])),
-        )
-        if ("residual", "final") in wanted:
-            stream("final", self.decoder.output[0], lambda value: None)
+        return [self._point(tap) for tap in sorted(distinct, key=order)]
+
+    def can_start_at(self, start: int) -> bool:
+        """Whether the blocks before `start` can be skipped, given the stream that they make.
+
+        In some models blocks pass on more than the stream, so the plain path tries it first.
+        """
+        if self.on_tree or not start:
+            return True
+        if start not in self._can_start:
+            self._can_start[start] = self._late_start_matches(start)
+        return self._can_start[start]
+
+    @cached_property
+    def calls(self) -> Calls:
+        return watch_calls(self._module, self.architecture)
 
     @torch.no_grad()
-    def logits(self, final: Tensor, token_ids: Sequence[int] | None = None) -> Tensor:
+    def logits(
+        self, final: Float[Tensor, "row width"], token_ids: Sequence[int] | None = None
+    ) -> Float[Tensor, "row token"]:
         """The vocabulary head on normed states, for all tokens or for a few."""
-        head, config = self.twin.get_output_embeddings(), self.twin.config.get_text_config()
+        head = self.twin.get_output_embeddings()
         final = final.to(self.twin.device, self.twin.dtype)
-        if token_ids is None or type(head).__name__ != "Linear" or head.weight.is_meta:
-            logits = head(final).float()[..., slice(None) if token_ids is None else list(token_ids)]
-        else:
-            logits = final.float() @ head.weight[list(token_ids)].to(final.device).float().T
-            logits += 0 if head.bias is None else head.bias[list(token_ids)].to(logits)
-        logits = logits * getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
-        cap = getattr(config, "final_logit_softcapping", None)
-        return (logits / cap).tanh() * cap if cap else logits
+        if token_ids is None:
+            return self.architecture.logits(head(final).float())
+        ids = list(token_ids)
+        if type(head).__name__ != "Linear" or head.weight.is_meta:
+            return self.logits(final)[:, ids]
+        scores = final.float() @ head.weight[ids].to(final.device).float().T
+        if head.bias is not None:
+            scores += head.bias[ids].to(scores)
+        return self.architecture.logits(scores)
 
     @torch.no_grad()
-    def normed(self, stream: Tensor) -> Tensor:
+    def normed(self, stream: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
         """The model's final norm, applied to any layer."""
-        decoder = self.decoder._module
-        for name in FINAL_NORMS:
-            if norm := getattr(decoder, name, None):
-                return norm(stream.to(self.twin.device, self.twin.dtype))
-        raise InputError(f"Cannot find the final norm of {type(decoder).__name__}.")
+        norm = self.architecture.final_norm(self.decoder._module)
+        return norm(stream.to(self.twin.device, self.twin.dtype))
+
+    def _envoy(self, part: nn.Module) -> Envoy:
+        return self.root.get(self._paths[part])
+
+    def _stack(self, name: StackName) -> list[Envoy]:
+        if name not in self._blocks:
+            self._blocks[name] = list(self._envoy(self.architecture.blocks(self.twin, name)))
+        return self._blocks[name]
+
+    def _point(self, tap: Tap) -> Point:
+        site = self.architecture.site(tap.site)
+        shape = self.architecture.row_shape(tap.site)
+        blocks = self._stack(site.stack)
+        if tap.layer == "final":
+            return Point(tap, self.decoder, "output", shape)
+        if not site.is_stream:
+            block = blocks[tap.layer]
+            return Point(tap, block.get(site.path_in(block._module)), site.side, shape)
+        if tap.layer == len(blocks):
+            return Point(tap, blocks[-1], "output", shape)
+        return Point(tap, blocks[tap.layer], "input", shape)
+
+    def _rank_in_block(self, tap: Tap) -> int:
+        site = self.architecture.site(tap.site)
+        index = int(tap.layer)
+        path = site.path_in(self._stack(site.stack)[index]._module)
+        if site.stack != "decoder" or (index, path, site.side) not in self.calls.order:
+            raise InputError(f"A pass on text does not reach {tap}. Read that site on its own.")
+        return self.calls.order[index, path, site.side]
+
+    def _skipped_blocks(self, start: int) -> list[tuple[Envoy, int]]:
+        """The blocks before `start`, each with the length of the tuple that it returns, if any."""
+        blocks = self._stack("decoder")[:start]
+        lengths = self.calls.n_block_outputs if blocks and not self.on_tree else {}
+        return [(block, lengths.get(index, 0)) for index, block in enumerate(blocks)]
+
+    def _late_start_matches(self, start: int) -> bool:
+        positions = torch.arange(_N_CHECKED_TOKENS, device=self.twin.device)
+        inputs = {"input_ids": positions[None] + 1, "use_cache": False}
+        stream = Tap("residual", start)
+        visit = Visit(len(positions), [stream, FINAL], positions)
+        whole = self.trace(self.base, inputs, visit)
+        try:
+            late = self.trace(self.base, inputs, replace(visit, start=start, resume=whole[stream]))
+        except Exception:  # whatever a later block missed, the earlier ones have to run
+            return False
+        return torch.allclose(late[FINAL], whole[FINAL], rtol=1e-5, atol=1e-5)
 
 
-_ENGINES: WeakKeyDictionary[Model, Engine] = WeakKeyDictionary()
+@dataclass(frozen=True)
+class _ModelState:
+    """All about a model that its engine has copied."""
+
+    part_ids: list[int]
+    switches: list[Json]
+    shares_prefixes: bool
+    frozen: bool
+
+
+_ENGINES: WeakKeyDictionary[Model, tuple[_ModelState, Engine]] = WeakKeyDictionary()
 
 
 def engine_of(model: Model) -> Engine:
     """The model's engine, made anew if anything but the values of its tensors has changed."""
-    engine = _ENGINES.get(model)
-    if not engine or engine.origin != _origin(model):
-        engine = _ENGINES[model] = Engine(model)
-    return engine
-
-
-def _origin(model: Model) -> tuple[Any, ...]:
     module = model.loaded()
-    return [*map(id, shared_parts(module))], switches(module), model.private
-
-
-@torch.no_grad()
-def trace_tower(base: Any, path: str, inputs: dict[str, Tensor], layers: list[int]) -> Tensor:
-    """Layers of the vision tower as [layer, patch, d], stopping after the deepest."""
-    blocks, found = list(base.get(path)), []
-    with base.trace(fn=base._module.get_image_features, **inputs) as tracer:
-        for layer in layers:
-            value = blocks[layer].input if layer < len(blocks) else blocks[-1].output
-            found.append(_first(value).flatten(0, -2).clone())
-        tracer.stop()
-    return torch.stack([value.to(found[0].device) for value in found])
-
-
-def _first(value: Any) -> Tensor:
-    return value if isinstance(value, Tensor) else value[0]
-
-
-def _rows(value: Any, rows: Tensor) -> Tensor:
-    """A copy of the wanted rows, which keeps none of the batch alive."""
-    tensor = _first(value)
-    return tensor.flatten(0, -2).index_select(0, rows.to(tensor.device))
-
-
-def _edited(value: Tensor, layer: Layer, changes: Changes) -> Tensor:
-    flat = value.flatten(0, -2).clone()
-    for edit, at, rows in changes:
-        if edit.layer == layer:
-            flat[at] = edit.apply(flat[at], rows)
-    return flat.view(value.shape)
+    part_ids = [id(part) for part in shared_parts(module)]
+    state = _ModelState(
+        part_ids, switches(module), model.architecture.shares_prefixes, model.frozen
+    )
+    known_state, engine = _ENGINES.get(model, (None, None))
+    if engine is None or known_state != state:
+        is_offloaded = any(tensor.is_meta for tensor in module.parameters())
+        on_tree = state.shares_prefixes and not is_offloaded
+        engine = Engine(module, on_tree=on_tree, frozen=model.frozen)
+        _ENGINES[model] = state, engine
+    return engine

@@ -1,9 +1,10 @@
 """Matrix products and attention, each through the library routine that suits the processor."""
 
-from typing import Any
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from interp.models.hardware import multiplies_bfloat16
@@ -37,8 +38,8 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-def is_patch_embedding(module: Any) -> bool:
-    if type(module) not in (nn.Conv2d, nn.Conv3d):
+def is_patch_embedding(module: nn.Module) -> TypeGuard[nn.Conv2d | nn.Conv3d]:
+    if type(module) is not nn.Conv2d and type(module) is not nn.Conv3d:
         return False
     unpadded = module.padding in ("valid", (0, 0), (0, 0, 0)) and module.groups == 1
     return unpadded and module.stride == module.kernel_size and max(module.dilation) == 1
@@ -47,11 +48,14 @@ def is_patch_embedding(module: Any) -> bool:
 class PatchEmbedding(nn.Module):
     """A convolution whose windows do not overlap is a matrix product, and far faster as one."""
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: nn.Conv2d | nn.Conv3d) -> None:
         super().__init__()
-        self.weight, self.bias = stock.weight, stock.bias
+        self.weight = stock.weight
+        self.bias = stock.bias
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(
+        self, x: Float[Tensor, "image channel *pixel"]
+    ) -> Float[Tensor, "image width *patch"]:
         for axis, size in enumerate(self.weight.shape[2:], 2):
             x = x.unfold(axis, size, size)
         patches = x.movedim(1, self.weight.ndim - 1).flatten(self.weight.ndim - 1)
@@ -62,7 +66,9 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(
+    x: Float[Tensor, "*row d_in"], weight: Float[Tensor, "d_out d_in"], bias: Tensor | None
+) -> Float[Tensor, "*row d_out"]:
     if _emulated(x):
         return linear(x.float(), weight.float(), bias if bias is None else bias.float()).bfloat16()
     # MKL, PyTorch's default, leaves AVX-512 unused on AMD and is slow on few rows.
@@ -73,20 +79,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None, scale: float | None, causal: bool
-) -> Tensor:
-    """Over [batch, head, token, d], with as many or fewer heads in `k` and `v`."""
+    q: Float[Tensor, "batch head query d"],
+    k: Float[Tensor, "batch kv_head key d"],
+    v: Float[Tensor, "batch kv_head key d"],
+    *,
+    mask: Bool[Tensor, "batch 1 query key"] | None,
+    scale: float | None,
+    causal: bool,
+) -> Float[Tensor, "batch head query d"]:
     if _emulated(q):
         wide = (q.float(), k.float(), v.float())
         return attention(*wide, mask=mask, scale=scale, causal=causal).bfloat16()
     n_shared = q.shape[1] // k.shape[1]
     if n_shared > 1 and mask is not None and mask.shape[2] <= _FEW_ROWS:
         # Heads that share keys stand in for more queries of one head, so the keys are read once.
-        folded, mask = q.reshape(*k.shape[:2], -1, q.shape[3]), mask.repeat(1, 1, n_shared, 1)
+        folded = q.reshape(*k.shape[:2], -1, q.shape[3])
+        mask = mask.repeat(1, 1, n_shared, 1)
         return F.scaled_dot_product_attention(folded, k, v, mask, scale=scale).reshape(q.shape)
     if q.is_cuda and n_shared > 1 and (mask is not None or q.dtype == torch.float32):
         # Of CUDA's fused kernels only flash attention shares heads, and it takes neither of these.
-        k, v = k.repeat_interleave(n_shared, 1), v.repeat_interleave(n_shared, 1)
+        k = k.repeat_interleave(n_shared, 1)
+        v = v.repeat_interleave(n_shared, 1)
     return F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )

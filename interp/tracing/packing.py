@@ -1,99 +1,143 @@
-"""The decoder's inputs for one pass over the tree: embeddings, positions and edits, packed."""
+"""Laying requests out in one pass: their edits and, on the tree, their embeddings and positions."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from jaxtyping import Float, Int64
 from torch import Tensor
 
 from interp.edits import Edit
-from interp.encoding.prompts import Picture, Prompt
-from interp.models.model import Model
-from interp.tracing.engine import Changes, Engine
-from interp.tracing.plan import Branch
+from interp.encoding.pictures import Picture
+from interp.encoding.prompts import Prompt
+from interp.tracing.engine import Engine
 from interp.tracing.requests import Request
-from interp.tracing.vision import Tower
+from interp.tracing.vision import PictureView, Tower
+from interp.tracing.visit import PassEdit
 
-Work = Sequence[tuple[Request, Branch]]
+
+@dataclass(frozen=True)
+class Stretch:
+    """The tokens of one request that run in a pass, side by side in its flattened batch."""
+
+    request: Request
+    start: int
+    stop: int
+    """Positions in the request's prompt."""
+    offset: int
+    """Where the token at `start` lies in the pass."""
+
+    def holds(self, positions: Int64[np.ndarray, " n"]) -> np.ndarray:
+        return np.asarray((positions >= self.start) & (positions < self.stop))
+
+    def in_pass(self, positions: Int64[np.ndarray, " n"]) -> Int64[np.ndarray, " n"]:
+        return positions - self.start + self.offset
 
 
-def needed_views(work: Work) -> Iterator[tuple[Picture, int, np.ndarray, np.ndarray]]:
-    """Each view with tokens in this pass: which of its tokens, and their nodes."""
-    for request, branch in work:
-        prompt = request.prompt
-        for picture, layout, at in zip(prompt.pictures, prompt.layouts, prompt.visual, strict=True):
-            running = (at >= branch.start) & (at < len(branch.path))
-            for view in np.unique(layout.view_of[running]).tolist():
-                own = layout.view_of == view
-                yield picture, view, np.flatnonzero(running[own]), branch.path[at[own & running]]
+@dataclass(frozen=True)
+class _ViewInPass:
+    view: PictureView
+    tokens: slice
+    """Which of the view's tokens run."""
+    places: Int64[np.ndarray, " token"]
+    """Where those lie in the pass."""
+
+
+def pass_edits(stretches: Sequence[Stretch]) -> list[PassEdit]:
+    """Each edit once, with all the tokens of the pass that it acts on, in each request's order."""
+    tokens: dict[tuple[int, Edit], list[np.ndarray]] = defaultdict(list)
+    chosen: dict[tuple[int, Edit], list[np.ndarray]] = defaultdict(list)
+    for stretch in stretches:
+        for turn, placed in enumerate(stretch.request.edits):
+            running = np.flatnonzero(stretch.holds(placed.positions))
+            tokens[turn, placed.edit].append(stretch.in_pass(placed.positions[running]))
+            chosen[turn, placed.edit].append(running)
+    return [
+        PassEdit(edit, _joined(tokens[turn, edit]), _joined(chosen[turn, edit]))
+        for turn, edit in sorted(tokens, key=lambda key: key[0])
+    ]
+
+
+def _joined(parts: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts))
+
+
+def resumed_stream(stretches: Sequence[Stretch]) -> Float[Tensor, "token width"]:
+    """The stream that a pass over the tree starts from."""
+    parts = []
+    for stretch in stretches:
+        assert stretch.request.resume is not None
+        parts.append(stretch.request.resume[stretch.start - stretch.stop :])
+    return torch.cat(parts)
+
+
+def needed_pictures(stretches: Sequence[Stretch]) -> Iterator[Picture]:
+    return (needed.view.picture for needed in _views_in_pass(stretches))
+
+
+def _views_in_pass(stretches: Sequence[Stretch]) -> Iterator[_ViewInPass]:
+    for stretch in stretches:
+        prompt = stretch.request.prompt
+        images = zip(prompt.pictures, prompt.layouts, prompt.visual, strict=True)
+        for picture, layout, positions in images:
+            running = stretch.holds(positions)
+            for index in np.unique(layout.view_of[running]).tolist():
+                in_view = layout.view_of == index
+                tokens = np.flatnonzero(running[in_view])
+                yield _ViewInPass(
+                    PictureView(picture, index),
+                    slice(tokens[0], tokens[-1] + 1),
+                    stretch.in_pass(positions[in_view & running]),
+                )
 
 
 @torch.no_grad()
 def decoder_inputs(
-    model: Model, engine: Engine, tower: Tower | None, work: Work, first_node: int
-) -> dict[str, Any]:
-    """Without a tower, image features are left out: the pass starts at a later layer."""
-    ids = np.concatenate([r.prompt.ids[b.start : len(b.path)] for r, b in work])
-    places = [position_ids(model, engine, r.prompt)[..., b.start : len(b.path)] for r, b in work]
+    engine: Engine, tower: Tower | None, stretches: Sequence[Stretch]
+) -> dict[str, object]:
+    """One packed row. Without a tower, image features are left out: the pass starts after them."""
+    ids = np.concatenate([s.request.prompt.ids[s.start : s.stop] for s in stretches])
+    positions = [position_ids(engine, s.request.prompt)[..., s.start : s.stop] for s in stretches]
     table = engine.twin.get_input_embeddings()
     # Gemma 3 numbers its image token past the end of the table. Features replace it anyway.
     tokens = torch.from_numpy(np.where(ids < len(table.weight), ids, 0))
-    embeds = table(tokens.to(table.weight.device))
-    inputs = {
-        "inputs_embeds": embeds[None],
-        "position_ids": torch.from_numpy(np.concatenate(places, axis=-1)),
+    embeddings = table(tokens.to(table.weight.device))
+    inputs: dict[str, object] = {
+        "inputs_embeds": embeddings[None],
+        "position_ids": torch.from_numpy(np.concatenate(positions, axis=-1)),
         "use_cache": False,
     }
-    views = list(needed_views(work))
+    views = list(_views_in_pass(stretches))
     if views and tower:
-        features = tower.features([(picture, view) for picture, view, _, _ in views])
-        used = torch.cat([f[v[2][0] : v[2][-1] + 1] for f, v in zip(features, views, strict=True)])
-        at = torch.from_numpy(np.concatenate([nodes for *_, nodes in views]) - first_node)
-        embeds[at] = used[:, 0].to(embeds)
-        if used.shape[1] > 1:
-            is_visual = torch.zeros(len(ids), dtype=torch.bool).index_fill(0, at, True)
+        whole = tower.features([needed.view for needed in views])
+        features = torch.cat([x[needed.tokens] for x, needed in zip(whole, views, strict=True)])
+        places = _joined([needed.places for needed in views])
+        embedded, *for_later_blocks = features.unbind(1)
+        embeddings[places] = embedded.to(embeddings)
+        if for_later_blocks:
+            is_visual = torch.zeros(len(ids), dtype=torch.bool).index_fill(0, places, True)
             inputs["visual_pos_masks"] = is_visual[None]
-            inputs["deepstack_visual_embeds"] = list(used[:, 1:].unbind(1))
+            inputs["deepstack_visual_embeds"] = for_later_blocks
     return inputs
 
 
-def position_ids(model: Model, engine: Engine, prompt: Prompt) -> np.ndarray:
-    """[1, token], or [axis, 1, token] for M-RoPE, computed from the whole prompt."""
-    plain = np.arange(len(prompt.ids))[None]
-    if not (model.vision and model.vision.mrope):
-        return plain
+def position_ids(engine: Engine, prompt: Prompt) -> Int64[np.ndarray, "*axis 1 token"]:
+    """For the whole prompt. M-RoPE has three axes."""
+    architecture = engine.architecture
+    in_line = np.arange(len(prompt.ids))[None]
+    if not (architecture.vision and architecture.vision.mrope):
+        return in_line
     if not prompt.pictures:
-        return np.broadcast_to(plain, (3, *plain.shape))
-    merge = model.config.vision_config.spatial_merge_size
-    grids = [[1, v.n_rows * merge, v.n_columns * merge] for a in prompt.layouts for v in a.views]
-    is_visual = np.isin(plain, np.concatenate(prompt.visual))
-    found, _ = engine.base._module.get_rope_index(
+        return np.broadcast_to(in_line, (3, *in_line.shape))
+    assert architecture.tower
+    merge = architecture.tower.config.spatial_merge_size
+    views = [view for layout in prompt.layouts for view in layout.views]
+    is_visual = np.isin(in_line, np.concatenate(prompt.visual))
+    positions, _ = engine.twin.base_model.get_rope_index(
         torch.from_numpy(prompt.ids[None]),
         mm_token_type_ids=torch.from_numpy(is_visual).int(),
-        image_grid_thw=torch.tensor(grids),
+        image_grid_thw=torch.tensor([[1, v.n_rows * merge, v.n_columns * merge] for v in views]),
     )
-    return np.asarray(found.numpy())
-
-
-def changes(work: Work, first_node: int) -> Changes:
-    """Each edit once, with all the tokens of this pass that it acts on."""
-    found: dict[tuple[int, Edit], list[np.ndarray]] = defaultdict(list)
-    for request, branch in work:
-        for order, (edit, at) in enumerate(request.edits):
-            rows = np.flatnonzero((at >= branch.start) & (at < len(branch.path)))
-            found[order, edit].append(np.stack([branch.path[at[rows]] - first_node, rows]))
-    in_order = sorted(found.items(), key=lambda item: item[0][0])
-    joined = [(edit, torch.from_numpy(np.concatenate(parts, 1))) for (_, edit), parts in in_order]
-    return [(edit, both[0], both[1]) for edit, both in joined]
-
-
-def resumed(work: Work) -> Tensor:
-    """The stream that the pass starts from."""
-    parts = []
-    for request, branch in work:
-        assert request.resume is not None
-        skipped = len(branch.path) - len(request.resume)
-        parts.append(request.resume[branch.start - skipped :])
-    return torch.cat(parts)
+    return np.asarray(positions.numpy())

@@ -9,6 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Int64
+
+Keys = Int64[np.ndarray, " token"]
+Nodes = Int64[np.ndarray, " node"]
+"""Nodes are numbered in the order in which they run."""
+ROOT = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,16 +24,21 @@ class Branch:
     index: int
     start: int
     """How many of its tokens an earlier sequence has already run."""
-    path: np.ndarray
-    """The node of each of its tokens. Nodes are numbered in the order in which they run."""
+    path: Nodes
+    """The node of each of its tokens."""
 
     @property
-    def new(self) -> np.ndarray:
+    def new(self) -> Nodes:
         return self.path[self.start :]
+
+    @property
+    def parent(self) -> int:
+        """The node that its new tokens follow."""
+        return int(self.path[self.start - 1]) if self.start else ROOT
 
 
 def plan(
-    keys: Sequence[np.ndarray], *, budget: int, fork_cost: int = 0, n_warm: int = 0
+    keys: Sequence[Keys], *, budget: int, fork_cost: int = 0, n_warm: int = 0
 ) -> list[list[Branch]]:
     """Passes of at most `budget` new tokens, or of one sequence if that is longer.
 
@@ -37,26 +48,32 @@ def plan(
     same, and have already run as nodes 0 to `n_warm` - 1.
     """
     passes: list[list[Branch]] = []
-    before, path, forks = np.empty(0, np.int64), np.arange(n_warm), [n_warm]
-    n_nodes, cost = n_warm, 0
+    previous = np.empty(0, np.int64)
+    path = np.arange(n_warm)
+    fork_depths = [n_warm]
+    n_nodes = n_warm
+    pass_cost = 0
     for index in sorted(range(len(keys)), key=lambda i: keys[i].tobytes()):
-        start = max(n_common(before, keys[index]), n_warm)
-        while forks[-1] > start:
-            forks.pop()
-        if start - forks[-1] < fork_cost and start < len(keys[index]):
-            start = forks[-1]
-        forks.append(start)
-        n_new = len(keys[index]) - start
-        if not passes or (n_new and cost + n_new + fork_cost > budget):
+        sequence = keys[index]
+        start = max(n_common(previous, sequence), n_warm)
+        while fork_depths[-1] > start:
+            fork_depths.pop()
+        if start - fork_depths[-1] < fork_cost and start < len(sequence):
+            start = fork_depths[-1]
+        fork_depths.append(start)
+        n_new = len(sequence) - start
+        if not passes or (n_new and pass_cost + n_new + fork_cost > budget):
             passes.append([])
-            cost = 0
+            pass_cost = 0
         path = np.concatenate([path[:start], np.arange(n_nodes, n_nodes + n_new)])
         passes[-1].append(Branch(index, start, path))
-        before, n_nodes, cost = keys[index], n_nodes + n_new, cost + n_new + fork_cost
+        previous = sequence
+        n_nodes += n_new
+        pass_cost += n_new + fork_cost
     return passes
 
 
-def n_common(a: np.ndarray, b: np.ndarray) -> int:
+def n_common(a: Keys, b: Keys) -> int:
     """The length of the common prefix."""
     n = min(len(a), len(b))
     differ = np.flatnonzero(a[:n] != b[:n])

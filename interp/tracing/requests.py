@@ -1,61 +1,90 @@
 """What is asked of the model for one prompt, and the token keys that decide what is shared."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Float, Int64, UInt64
 from torch import Tensor
 
 from caches import digest
-from interp.edits import Edit
-from interp.encoding.prompts import Prompt
-from interp.models.model import Model
+from interp.edits import Edits, edits_for
+from interp.encoding.encoder import Encoder
+from interp.encoding.prompts import Positions, Prompt
+from interp.encoding.selection import PlacedEdit, place_edit, select
+from interp.errors import about
+from interp.examples import Example
+from interp.layers import Regions, Tokens
+from interp.models.architecture import Architecture
+
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
     prompt: Prompt
-    rows: np.ndarray
-    """The positions to read, in order."""
-    edits: Sequence[tuple[Edit, np.ndarray]] = ()
-    resume: Tensor | None = None
-    """For a run that starts at a later layer: the stream there, for the last needed tokens."""
+    positions: Positions
+    """The tokens to read, in order."""
+    edits: Sequence[PlacedEdit] = ()
+    resume: Float[Tensor, "token width"] | None = None
+    """For a run that starts late: the stream at that layer, ending at the last needed token.
+
+    It has to be what the earlier blocks give, because some models run those all the same.
+    """
 
 
-def horizon(model: Model, prompt: Prompt) -> np.ndarray | None:
+def make_requests(
+    encoder: Encoder,
+    examples: Sequence[Example],
+    *,
+    tokens: Tokens,
+    regions: Regions = None,
+    edits: Edits = None,
+) -> Iterator[Request]:
+    """Encode each example, choose its tokens and place its edits. Errors name their example."""
+    for prompt in encoder.encode_all(examples):
+        example = prompt.example
+        with about(example.title):
+            positions = select(encoder, prompt, tokens, regions)
+            placed = [place_edit(encoder, prompt, edit) for edit in edits_for(edits, example.id)]
+        yield Request(prompt, positions, placed)
+
+
+def horizon(architecture: Architecture, prompt: Prompt) -> Positions | None:
     """The last position that each token sees, if any token sees past itself."""
-    if not (model.vision and model.vision.looks_ahead and prompt.visual):
+    if not (architecture.vision and architecture.vision.looks_ahead and prompt.visual):
         return None
-    last = np.arange(len(prompt.ids))
-    for at in prompt.visual:
-        last[at] = at[-1]
-    return last
+    last_seen = np.arange(len(prompt.ids))
+    for positions in prompt.visual:
+        last_seen[positions] = positions[-1]
+    return last_seen
 
 
-def n_needed(model: Model, request: Request) -> int:
+def n_needed(architecture: Architecture, request: Request) -> int:
     """How many tokens the wanted rows depend on."""
-    if not model.branches:
+    if not architecture.shares_prefixes:
         return len(request.prompt.ids)
-    ahead, last = horizon(model, request.prompt), request.rows[-1]
-    return int(last if ahead is None else ahead[last]) + 1
+    last = request.positions[-1]
+    last_seen = horizon(architecture, request.prompt)
+    return int(last if last_seen is None else last_seen[last]) + 1
 
 
-def token_keys(model: Model, request: Request) -> np.ndarray:
+def token_keys(architecture: Architecture, request: Request) -> Int64[np.ndarray, " token"]:
     """One key for each needed token. Equal prefixes of keys have equal activations."""
-    prompt, ahead = request.prompt, horizon(model, request.prompt)
+    prompt = request.prompt
     keys = prompt.ids.astype(np.uint64)
-    owners = prompt.visual if prompt.layouts else [np.array([0])] * len(prompt.pictures)
-    for picture, at in zip(prompt.pictures, owners, strict=True):
-        _stir(keys, at, picture.digest)
-    for edit, at in request.edits:
-        _stir(keys, at, edit.effect)
-        for visual in prompt.visual if ahead is not None else ():
+    for index, picture in enumerate(prompt.pictures):
+        _mix(keys, prompt.visual[index] if prompt.layouts else np.array([0]), picture.digest)
+    looks_ahead = bool(architecture.vision and architecture.vision.looks_ahead)
+    for placed in request.edits:
+        _mix(keys, placed.positions, placed.edit.effect)
+        for visual in prompt.visual if looks_ahead else ():
             # Where an image's tokens see each other, an edit to one changes them all.
-            if inside := np.intersect1d(at, visual).tolist():
-                _stir(keys, visual[:1], digest(edit.effect, inside))
-    return keys[: n_needed(model, request)].view(np.int64)
+            if edited := np.intersect1d(placed.positions, visual).tolist():
+                _mix(keys, visual[:1], digest(placed.edit.effect, edited))
+    return keys[: n_needed(architecture, request)].view(np.int64)
 
 
-def _stir(keys: np.ndarray, at: np.ndarray, content: str) -> None:
+def _mix(keys: UInt64[np.ndarray, " token"], positions: Positions, content_hash: str) -> None:
     # An odd multiplier makes the order of edits matter, and keeps equal ones from cancelling.
-    keys[at] = keys[at] * np.uint64(0x9E3779B97F4A7C15) + np.uint64(int(content[:16], 16))
+    keys[positions] = keys[positions] * _ODD_MULTIPLIER + np.uint64(int(content_hash[:16], 16))

@@ -1,9 +1,13 @@
-"""A twin of the model that shares its weights and can run on a tree, leaving the model as it is."""
+"""A twin of the model that shares its weights and can be changed, leaving the model as it is."""
+
+from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
+from jaxtyping import Float
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface
@@ -11,79 +15,119 @@ from transformers import AttentionInterface
 from interp.errors import InputError
 from interp.tracing.deltanet import DeltaNet
 from interp.tracing.kernels import Linear, PatchEmbedding, attention, is_patch_embedding
+from interp.tracing.mixers import Mixer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_MAX_PACKED_PARAMETERS = 10**9
+_HeadsFirst = Float[Tensor, "batch head token d"]
+_TokensFirst = Float[Tensor, "batch token head d"]
 
 
-def shared_parts(module: Any) -> list[Any]:
+def shared_parts(module: nn.Module) -> list[object]:
     """The tensors and hooks that a twin has in common with its model."""
-    parts = []
+    parts: list[object] = []
     for part in module.modules():
-        for found in (
-            part._parameters,
-            part._buffers,
-            part._forward_hooks,
-            part._forward_pre_hooks,
-        ):
-            parts += found.values()
+        parts += part._parameters.values()
+        parts += part._buffers.values()
+        parts += part._forward_hooks.values()
+        parts += part._forward_pre_hooks.values()
     return parts
 
 
-def make_twin(module: Any, *, branches: bool, frozen: bool) -> Any:
-    """With `branches`, the decoder takes `mixer=`, an object with `attend` and `recur`.
-
-    `frozen` promises that the weights will not change.
-    """
-    small = module.num_parameters() < 10**9
-    placers = [part._hf_hook for part in module.modules() if hasattr(part, "_hf_hook")]
-    twin = copy.deepcopy(module, {id(item): item for item in [*shared_parts(module), *placers]})
-    for part in twin.eval().modules():
-        # If the user has traced the model, the copy starts free of nnsight's instruments.
-        if vars(part).pop("__nnsight__", None) and not hasattr(part, "_hf_hook"):
-            vars(part).pop("forward", None)
+def make_twin(module: PreTrainedModel, *, on_tree: bool, frozen: bool) -> PreTrainedModel:
+    """With `on_tree`, the decoder takes `mixer=`. `frozen` promises that no weight will change."""
+    device_hooks = [part._hf_hook for part in module.modules() if hasattr(part, "_hf_hook")]
+    not_copied = {id(item): item for item in [*shared_parts(module), *device_hooks]}
+    twin = copy.deepcopy(module, not_copied).eval()
+    for part in twin.modules():
+        _remove_tracing(part)
         for hooks in (part._forward_hooks, part._forward_pre_hooks):
             hooks.update({key: partial(_only_watching, hook) for key, hook in hooks.items()})
-    if branches:
-        AttentionInterface.register("interp_tree", _tree_attention)
-        twin.get_decoder().config._attn_implementation = "interp_tree"
-    for parent in list(twin.modules()):
-        for name, child in parent.named_children():
-            if branches and type(child).__name__ == "Qwen3_5GatedDeltaNet":
-                setattr(parent, name, DeltaNet(child))
-            elif branches and is_patch_embedding(child) and not placers:
-                setattr(parent, name, PatchEmbedding(child))
-            elif type(child) is nn.Linear and child.weight.is_cpu and not placers:
-                child.__class__, vars(child)["may_pack"] = Linear, frozen and small
-    if hasattr(twin.config, "vision_config") and branches and twin.device.type == "cpu":
-        AttentionInterface.register("interp_vision", _vision_attention)
-        for part in twin.modules():
-            if type(getattr(part, "config", None)) is type(twin.config.vision_config):
-                part.config._attn_implementation = "interp_vision"
+    if on_tree:
+        _use_mixer(twin)
+    # A module that accelerate moves between devices has to keep its own forward.
+    if not device_hooks:
+        may_pack = frozen and module.num_parameters() < _MAX_PACKED_PARAMETERS
+        _use_fast_products(twin, patches=on_tree, may_pack=may_pack)
+    if on_tree and twin.device.type == "cpu" and hasattr(twin.config, "vision_config"):
+        _use_fast_tower_attention(twin)
     return twin
 
 
-def _only_watching(hook: Any, module: Any, *values: Any) -> None:
+def _remove_tracing(part: nn.Module) -> None:
+    """If the user has traced the model, its copy starts free of nnsight's instruments."""
+    if vars(part).pop("__nnsight__", None) and not hasattr(part, "_hf_hook"):
+        vars(part).pop("forward", None)
+
+
+def _children(twin: nn.Module) -> list[tuple[nn.Module, str, nn.Module]]:
+    """Every (parent, name, child)."""
+    return [(parent, *named) for parent in twin.modules() for named in parent.named_children()]
+
+
+def _use_mixer(twin: PreTrainedModel) -> None:
+    AttentionInterface.register("interp_tree", _mixer_attention)
+    twin.get_decoder().config._attn_implementation = "interp_tree"
+    for parent, name, child in _children(twin):
+        if type(child).__name__ == "Qwen3_5GatedDeltaNet":
+            setattr(parent, name, DeltaNet(child))
+
+
+def _use_fast_products(twin: nn.Module, *, patches: bool, may_pack: bool) -> None:
+    for parent, name, child in _children(twin):
+        if patches and is_patch_embedding(child):
+            setattr(parent, name, PatchEmbedding(child))
+        elif type(child) is nn.Linear and child.weight.is_cpu:
+            child.__class__ = Linear
+            vars(child)["may_pack"] = may_pack
+
+
+def _use_fast_tower_attention(twin: PreTrainedModel) -> None:
+    AttentionInterface.register("interp_vision", _tower_attention)
+    for part in twin.modules():
+        if type(getattr(part, "config", None)) is type(twin.config.vision_config):
+            part.config._attn_implementation = "interp_vision"
+
+
+def _only_watching(hook: Callable[..., object], module: nn.Module, *values: object) -> None:
     """Refuse a hook that edits: it would see packed tokens, and no cache would record it."""
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
     versions = [tensor._version for tensor in tensors]
     result = hook(module, *values)
-    if all(result is not same for same in (None, *values)) or versions != [
-        tensor._version for tensor in tensors
-    ]:
+    replaces = result is not None and all(result is not value for value in values)
+    changes_in_place = versions != [tensor._version for tensor in tensors]
+    if replaces or changes_in_place:
         raise InputError(
             f"A forward hook on {type(module).__name__} changes activations. Remove it, and pass "
             "the change as edits= instead."
         )
 
 
-def _tree_attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, mixer: Any, **options: Any
-) -> tuple[Tensor, None]:
-    packed = (x[0].transpose(0, 1) for x in (q, k, v))
-    scale, window = options.get("scaling"), options.get("sliding_window")
-    return mixer.attend(module.layer_idx, *packed, scale, window)[None], None
+def _mixer_attention(
+    module: nn.Module,
+    q: _HeadsFirst,
+    k: _HeadsFirst,
+    v: _HeadsFirst,
+    *_: object,
+    mixer: Mixer,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **__: object,
+) -> tuple[_TokensFirst, None]:
+    layer = vars(module)["layer_idx"]
+    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    return mixer.attend(layer, q, k, v, scaling, sliding_window)[None], None
 
 
-def _vision_attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any
-) -> tuple[Tensor, None]:
-    output = attention(q, k, v, mask=None, scale=options.get("scaling"), causal=False)
-    return output.transpose(1, 2), None
+def _tower_attention(
+    module: nn.Module,
+    q: _HeadsFirst,
+    k: _HeadsFirst,
+    v: _HeadsFirst,
+    *_: object,
+    scaling: float | None = None,
+    **__: object,
+) -> tuple[_TokensFirst, None]:
+    return attention(q, k, v, mask=None, scale=scaling, causal=False).transpose(1, 2), None

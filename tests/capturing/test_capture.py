@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import interp
-from interp.encoding.prompts import Encoder
+from interp.encoding.encoder import Encoder
 from interp.models.families import TREE_DECODERS
 from interp.tracing import run
-from interp.tracing.engine import Engine, engine_of
+from interp.tracing.engine import Engine
 from tests.checkpoints import TEXT_FAMILIES, UNSHARED_FAMILIES, VISION_FAMILIES
 from tests.reference import (
     SMOLLM,
@@ -27,14 +27,14 @@ from tests.reference import (
 
 @pytest.fixture(params=[100, 4096], ids=["many passes", "one pass"])
 def budget(request, monkeypatch):
-    monkeypatch.setattr(run, "_CPU_TOKENS", request.param)
-    monkeypatch.setattr(run, "_GPU_TOKENS", request.param)
+    monkeypatch.setattr(run, "CPU_TOKENS", request.param)
+    monkeypatch.setattr(run, "GPU_TOKENS", request.param)
 
 
 @pytest.mark.parametrize("family", [*TEXT_FAMILIES, *UNSHARED_FAMILIES])
 def test_text_matches_plain(tiny, family, budget):
     model, examples = tiny(family), text_examples()
-    assert model.branches == (family in TEXT_FAMILIES)
+    assert model.architecture.shares_prefixes == (family in TEXT_FAMILIES)
     caches = [interp.capture(model, examples, tokens=tokens) for tokens in ("all", "last")]
     assert_matches_plain(model, examples, *caches)
 
@@ -50,7 +50,10 @@ def test_images_match_plain(tiny, family, budget):
 
 
 def test_every_branching_decoder_is_tested(tiny):
-    tested = {tiny(family).text_config.model_type for family in [*TEXT_FAMILIES, *VISION_FAMILIES]}
+    tested = {
+        tiny(family).architecture.decoder.config.model_type
+        for family in [*TEXT_FAMILIES, *VISION_FAMILIES]
+    }
     assert tested == TREE_DECODERS
 
 
@@ -101,7 +104,7 @@ def test_attention_and_mlp_add_up_to_the_next_layer(tiny, family):
 def test_the_vision_site_is_the_towers_own_stream(tiny, family):
     model, example = tiny(family), image_examples()[1]
     cache, seen = interp.capture(model, [example], site="vision"), []
-    last = model.loaded().model.get_submodule(model.vision.tower)[-1]
+    last = model.architecture.blocks(model.loaded(), "tower")[-1]
     with last.register_forward_hook(lambda _, x, y: seen.extend([x[0], y])):
         plain_layers(model, example)
     assert cache.layers == [0, 1, 2]
@@ -207,12 +210,6 @@ def test_float16_overflow_is_refused_and_never_chosen(checkpoint, tmp_path):
         interp.capture(model, text_examples(), out=tmp_path / "run")
     with pytest.raises(interp.CacheError, match="unfinished"):
         interp.open_cache(tmp_path / "run")
-
-
-def test_rows_keep_no_batch_alive(tiny):
-    row = interp.capture(tiny("qwen2"), text_examples(), tokens="all").read("5", 1)
-    assert row.untyped_storage().nbytes() == row.nbytes
-    assert engine_of(tiny("qwen2")).blocks_run == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,7 @@ import pytest
 
 import interp
 from experiments import cache as command
-from tests.reference import INSTRUCTIONS, error, image_examples
-
-
-def assert_same(a, b):
-    assert [record.id for record in a.examples] == [record.id for record in b.examples]
-    for layer in a.layers:
-        assert error(a.vectors(layer), b.vectors(layer)) < 1e-4
+from tests.reference import INSTRUCTIONS, assert_same_cache, image_examples
 
 
 def test_three_shards_in_any_order_make_one_cache(tiny, checkpoint, tmp_path, capsys):
@@ -37,7 +31,7 @@ def test_three_shards_in_any_order_make_one_cache(tiny, checkpoint, tmp_path, ca
         )
     assert capsys.readouterr().out.count("is done") == 2
     whole = interp.capture(tiny("qwen3_5"), interp.mazes.examples(interp.mazes.graded(4)))
-    assert_same(interp.open_cache(tmp_path), whole)
+    assert_same_cache(interp.open_cache(tmp_path), whole)
 
 
 def test_two_ray_workers_survive_a_kill_and_stay_on_loopback(checkpoint, tmp_path):
@@ -72,4 +66,4 @@ def test_two_ray_workers_survive_a_kill_and_stay_on_loopback(checkpoint, tmp_pat
         watcher.join()
     assert killed and peers and not any("dashboard.py" in program for program in programs)
     assert all(ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers), peers
-    assert_same(spread, interp.capture(model, examples))
+    assert_same_cache(spread, interp.capture(model, examples))

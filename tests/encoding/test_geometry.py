@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import interp
-from interp.encoding.prompts import Encoder
-from interp.encoding.selection import patch_rows
+from interp.encoding.encoder import Encoder
+from interp.encoding.rows import patch_rows
 from interp.geometry import area_weights, grid_boxes
 from interp.images import image_size, open_image
 from tests.checkpoints import VISION_FAMILIES
@@ -45,7 +45,7 @@ def assert_boxes_hold_their_pixels(model, size, *, patches=False):
     )
     encoder = Encoder(model)
     prompt = encoder.encode(example)
-    boxes = patch_rows(encoder, prompt).box if patches else prompt.layouts[0].boxes
+    boxes = torch.tensor(patch_rows(model, prompt).box) if patches else prompt.layouts[0].boxes
     seen = seen_by(model, plain_inputs(model, example)["pixel_values"].cpu(), patches=patches)
     seen = (
         seen * torch.tensor(resizer.image_std)[:, None] + torch.tensor(resizer.image_mean)[:, None]
@@ -61,7 +61,7 @@ def assert_boxes_hold_their_pixels(model, size, *, patches=False):
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_each_token_sees_the_pixels_of_its_box(tiny, family, size):
     assert_boxes_hold_their_pixels(tiny(family), size)
-    if tiny(family).vision.tower:
+    if tiny(family).architecture.vision.tower:
         assert_boxes_hold_their_pixels(tiny(family), size, patches=True)
 
 

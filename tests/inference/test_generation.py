@@ -82,14 +82,18 @@ def test_a_reply_is_replayed_and_probed_token_by_token(tiny):
     assert head.outputs(cache).shape == (sum(len(e.reply.token_ids) for e in replied), 2)
 
 
-def test_steering_acts_at_every_step(tiny):
-    model, example = tiny("qwen3_5_text"), text_examples()[0]
-    vector = torch.randn(64, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma2", "bloom", "opt", "qwen2_vl"])
+def test_steering_acts_at_every_step(tiny, family):
+    model = tiny(family)
+    example = image_examples()[0] if model.sees else text_examples()[0]
+    vector = 3 * torch.randn(64, generator=torch.Generator().manual_seed(0))
     (steered,) = interp.generate(
         model, [example], max_new_tokens=20, edits=interp.edits.add(vector, layer=2)
     )
     unsteered = plain_reply(model, example, 20, {256, 258})
-    with plain_blocks(model)[1].register_forward_hook(lambda _, x, y: y + vector.to(y)):
+    with plain_blocks(model)[2].register_forward_pre_hook(
+        lambda _, x: (x[0] + vector.to(x[0]), *x[1:])
+    ):
         assert steered.reply.token_ids == plain_reply(model, example, 20, {256, 258}) != unsteered
 
 
@@ -110,3 +114,24 @@ def test_weights_changed_after_decoding_are_the_ones_used(checkpoint):
     assert (
         after.reply.token_ids == plain_reply(model, after, 12, {256, 258}) != before.reply.token_ids
     )
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "gemma3"])
+def test_the_plain_path_and_the_tree_give_the_same_edited_replies(tiny, plain, family):
+    examples = image_examples()[:2] if tiny(family).sees else text_examples()[:2]
+    vector = torch.randn(64, generator=torch.Generator().manual_seed(0))
+    replies = set()
+    for edit in (
+        None,
+        interp.edits.add(vector, layer=1, tokens="response"),
+        interp.edits.add(vector, layer=1, tokens="last"),
+        interp.edits.add(vector, layer="final"),
+        [interp.edits.ablate(layer=3, site="mlp"), interp.edits.ablate(layer=3, site="attention")],
+    ):
+        on_tree, on_plain_path = (
+            tuple(e.reply for e in interp.generate(model, examples, max_new_tokens=9, edits=edit))
+            for model in (tiny(family), plain(family))
+        )
+        assert on_tree == on_plain_path
+        replies.add(on_tree)
+    assert len(replies) == 5

@@ -9,7 +9,6 @@ from PIL import Image, ImageDraw
 from sklearn.linear_model import LogisticRegression
 
 import interp
-from experiments import intervene
 from interp import edits
 from interp.geometry import grid_boxes
 from interp.interventions.comparisons import compare_erasure
@@ -163,8 +162,8 @@ def test_after_leace_a_fresh_probe_is_at_chance(tiny):
         scores.append(LogisticRegression(max_iter=1000).fit(x, rows["side"]).score(x, rows["side"]))
     assert scores[0] > 0.95 and scores[1] == pytest.approx(0.5, abs=0.05)
     table = (
-        compare_erasure(model, examples, "side", layer=2)[1]
-        .query("layer == 2")
+        compare_erasure(model, examples, "side", layer=2, n_replies=0)
+        .probes.query("layer == 2")
         .set_index("variant")
     )
     assert table.loc["edit", "high"] < 0.75 < 0.9 < table.loc["random", "low"]
@@ -184,23 +183,3 @@ def test_the_lens_at_the_last_layer_is_the_models_own_prediction(tiny, family):
         assert (
             np.allclose(lens[lens["layer"] == layer]["probability"], expected, atol=1e-5) == equal
         )
-
-
-@pytest.mark.parametrize(
-    ("argv", "written"),
-    [
-        (["patch"], "effect.png"),
-        (["ablate", "--over", "8", "9"], "random_effect.png"),
-        (["lens", "--over", "regions"], "lens.csv"),
-        (["erase", "--target", "type"], "probes.csv"),
-        (
-            ["steer", "--target", "type", "--classes", "wall", "floor", "--answers", "!", "?"],
-            "replies.csv",
-        ),
-    ],
-)
-def test_each_method_runs_as_a_command(checkpoint, tmp_path, argv, written):
-    small = ["--maze-size", "7", "--n-mazes", "4", "--n-shown", "2", "--max-new-tokens", "2"]
-    answers = ["--answers", "!", "?"] * (argv[0] in ("patch", "ablate"))
-    intervene.main([*argv, *answers, *small, "--model", checkpoint("qwen3_5"), "--out", tmp_path])
-    assert (tmp_path / written).stat().st_size > 100

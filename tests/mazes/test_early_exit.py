@@ -7,7 +7,7 @@ import pytest
 
 import interp
 from experiments import early_exit
-from interp.encoding.prompts import Encoder
+from interp.encoding.encoder import Encoder
 from interp.mazes import actions, navigator
 from interp.mazes.exit_study import run_study
 
@@ -92,7 +92,7 @@ def test_each_read_cell_is_one_token_of_the_real_tokenizer(smollm):
     encoder = Encoder(smollm)
     prompt = encoder.encode(navigator.cell_example(state))
     tokens = [
-        p if p is None else encoder.decode(prompt.ids[p]) for p in encoder.span(prompt, "cells")
+        encoder.decode(prompt.ids[p]) if len(p) else None for p in encoder.span(prompt, "cells")
     ]
     assert tokens[:6] == [None] * 6
     assert tokens[6:] == [" A", " #", " .", None, " .", " .", " .", " #", " #", " G", " .", " ."]

@@ -93,7 +93,7 @@ def task(n, with_images):
     return examples
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "qwen3_vl", "gemma3", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "qwen3_vl", "gemma3", "gemma2", "bloom"])
 def test_live_answers_equal_the_cached_readout_alone_or_in_a_batch(tiny, family):
     model, examples = tiny(family), task(60, tiny(family).sees)
     cache = interp.capture(model, examples, tokens="last", layers=[1, 2, "final"])
@@ -106,6 +106,7 @@ def test_live_answers_equal_the_cached_readout_alone_or_in_a_batch(tiny, family)
         batch, exits = predict(examples), cached.exits(gate)
         assert batch["prediction"].tolist() == cached.answers(gate).tolist()
         assert batch["layer"].tolist() == [heads[head].layer for head in exits]
+        assert batch["blocks"].tolist() == [[*range(cached.depths[head])] for head in exits]
         expected = cached.probabilities[exits, range(60)].amax(1)
         assert batch["confidence"].tolist() == pytest.approx(expected.tolist(), abs=1e-3)
         assert [one["confidence"] for one in singly] == pytest.approx(

@@ -83,7 +83,7 @@ def test_the_report_is_clicked_through_offline_and_shows_html_as_text(run, page)
     page.goto((run / "report.html").as_uri())
     assert HOSTILE in page.inner_text("#text") and not page.locator("#bold").count()
     assert page.title() == "cache: interp report" and page.locator("#image option").count() == 6
-    assert {"Similarity similarity", "Probe for type probe-type"} < set(
+    assert {"Similarity by type similarity", "Probe for type probe-type"} < set(
         page.locator("h2").all_inner_texts()
     )
     page.select_option("#image", "3")

@@ -19,8 +19,8 @@ from interp.inference import generation
 from interp.inputs.delimited import read_delimited
 from interp.inputs.rows import Options
 from interp.models.model import Model
-from interp.results import files as results
-from interp.text import Json, plain_name, read_json_lines
+from interp.results.files import write_json
+from interp.text import plain_name, read_json_lines
 
 
 class ReplyText(NamedTuple):
@@ -105,7 +105,7 @@ def _log_entry(model: Model, example: Example, key: str) -> _LogEntry:
     )
 
 
-def _resume(log: Path, settings: dict[str, Json], *, overwrite: bool) -> list[_LogEntry]:
+def _resume(log: Path, settings: dict[str, object], *, overwrite: bool) -> list[_LogEntry]:
     """The log's entries, if it was made with these settings. Otherwise refuse, or empty it."""
     settings_path = log.with_name("settings.json")
     if log.exists() and log.stat().st_size:
@@ -121,7 +121,7 @@ def _resume(log: Path, settings: dict[str, Json], *, overwrite: bool) -> list[_L
         with log.open("r+b") as file:  # a kill can leave half a line at the end
             n_bytes_kept = 0 if changes else file.read().rfind(b"\n") + 1
             file.truncate(n_bytes_kept)
-    results.write_json(settings, settings_path)
+    write_json(settings, settings_path)
     if not log.exists():
         return []
     return [entry for _, entry in read_json_lines(log)]

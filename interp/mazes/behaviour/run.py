@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from caches import digest
 from interp import display
 from interp.defaults import is_study_model
 from interp.errors import InputError, listed
@@ -18,18 +19,36 @@ from interp.mazes.behaviour.questions import EXPERIMENTS, Question
 from interp.mazes.behaviour.replies import Replies, ReplyText, ask, read_replies
 from interp.mazes.behaviour.tables import experiment_table
 from interp.mazes.task.generator import fixed_set
+from interp.mazes.task.maze import Maze
 from interp.models.model import Model
-from interp.results import files as results
+from interp.results.model_sources import model_options, model_source
+from interp.results.provenance import Provenance, file_source
+from interp.results.result import Contents, Result
+from interp.text import Json
 
 
-@dataclass(frozen=True)
-class Behaviour:
+@dataclass(frozen=True, repr=False)
+class Behaviour(Result):
     marks: pd.DataFrame
     """A row for each thing judged in each reply."""
     tables: dict[str, pd.DataFrame]
     notes: list[str]
+    scores: str
+    """What scores.jsonl holds: each reply with its marks."""
+    mazes: Mapping[str, Maze]
+    """By question."""
+    provenance: Provenance
 
-    def __str__(self) -> str:
+    def contents(self) -> Contents:
+        return Contents(
+            "Behaviour",
+            self.notes,
+            self.tables,
+            figures=drawings.mark_figures(self.marks, self.mazes),
+            attachments={"scores.jsonl": lambda path: path.write_text(self.scores)},
+        )
+
+    def __repr__(self) -> str:
         parts = [f"{name}\n{display.as_text(table)}" for name, table in self.tables.items()]
         return "\n\n".join([*parts, "\n".join(self.notes)])
 
@@ -85,7 +104,7 @@ def run_behaviour(
             overwrite=overwrite,
         )
 
-    marks = _mark_replies(transcript, out)
+    marks, scores = _mark_replies(transcript)
     published = _has_published_counts(model)
     tables = {
         name: experiment_table(name, experiment_marks, published=published)
@@ -98,9 +117,21 @@ def run_behaviour(
     notes = [transcript.origin, "low and high bound the share correct, at 95%, over mazes."]
     if published:
         notes.append("published is the study's count, on its own mazes and prompts.")
-    drawn = drawings.draw_marks(marks, {question.id: question.maze for question in questions})
-    results.publish(out, "Behaviour", tables, drawn, notes=notes)
-    return Behaviour(marks, tables, notes)
+    options: dict[str, Json] = {
+        "experiments": list(marks["experiment"].unique()),
+        "prompts": digest(prompt_texts)[:8] if prompts else "built in",
+    }
+    sources = []
+    if replies is not None:
+        sources.append(file_source(replies))
+    elif model is not None:
+        sources.append(model_source(model))
+        options |= {"max_new_tokens": max_new_tokens, "thinking": thinking, **model_options(model)}
+    by_question = {question.id: question.maze for question in questions}
+    provenance = Provenance("behaviour", options, sources)
+    behaviour = Behaviour(marks, tables, notes, scores, by_question, provenance)
+    behaviour.save(out)
+    return behaviour
 
 
 def _select(questions: Sequence[Question], experiment: str) -> list[Question]:
@@ -151,8 +182,8 @@ def _from_model(
     return _Transcript(answered, replies, origin)
 
 
-def _mark_replies(transcript: _Transcript, out: Path) -> pd.DataFrame:
-    """A row for each mark. It also writes scores.jsonl, with a line for each reply."""
+def _mark_replies(transcript: _Transcript) -> tuple[pd.DataFrame, str]:
+    """A row for each mark, and a line of JSON for each reply."""
     rows = []
     json_lines = []
     for question in transcript.questions:
@@ -167,9 +198,7 @@ def _mark_replies(transcript: _Transcript, out: Path) -> pd.DataFrame:
         rows += [{**about_question, **mark} for mark in marks]
         scored = {"id": question.id, "reply": reply.text, "marks": marks}
         json_lines.append(json.dumps(scored) + "\n")
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "scores.jsonl").write_text("".join(json_lines))
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows), "".join(json_lines)
 
 
 def _has_published_counts(model: Model | None) -> bool:

@@ -1,0 +1,158 @@
+"""The rows that some examples have in one stack: their values, pooling and description."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from caches import Entries, Store
+from interp.cache.records import Record
+from interp.errors import InputError
+from interp.layers import StackName, Tap
+from interp.rows.pooling import Pooling, pool_examples
+
+BOX = ["x0", "y0", "x1", "y1"]
+_OWN_COLUMNS = (
+    *("id", "group", "position", "token_id", "token_text", "region", "image", "thumbnail"),
+    *BOX,
+)
+Columns = dict[str, object]
+
+
+def label_column(label: str) -> str:
+    """A label named like one of the table's own columns gets "label_" in front."""
+    return f"label_{label}" if label in _OWN_COLUMNS else label
+
+
+class StoredRows:
+    def __init__(self, store: Store, records: Sequence[Record], stack: StackName) -> None:
+        self._store = store
+        self._records = records
+        self._stack = stack
+        self._stored_pool = store.manifest.settings["pool"]
+
+    @cached_property
+    def entries(self) -> Entries:
+        return self._store.entries([str(r.keys(self._stack).rows) for r in self._records])
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """The number of rows of each example."""
+        return self.entries.lengths("position")
+
+    @property
+    def has_region_vectors(self) -> bool:
+        weights = [record.keys(self._stack).weights for record in self._with_regions]
+        return self._stored_pool == "regions" or (bool(weights) and all(weights))
+
+    def vectors(self, tap: Tap, pool: str | None) -> Float[Tensor, "row *shape"]:
+        self._check(pool)
+        rows = self.entries.read(str(tap), torch.float32)
+        if pool is None or pool == self._stored_pool:
+            return rows
+        if pool == "regions":
+            return self.region_pooling(rows)
+        return pool_examples(rows, self.lengths, pool)
+
+    @cached_property
+    def region_pooling(self) -> Pooling:
+        """From all the rows onto the regions of all the examples that have some."""
+        if not self.has_region_vectors:
+            raise InputError(
+                "This cache cannot give region vectors. They need examples with regions, the "
+                "tokens 'image' or 'all', and a model whose token geometry is known."
+            )
+        keys = [str(record.keys(self._stack).weights) for record in self._with_regions]
+        weights = self._store.entries(keys)
+        return Pooling.block_diagonal(
+            weights.read("region"),
+            weights.read("row"),
+            weights.read("weight"),
+            n_terms=self._or_zero(weights.lengths("weight")),
+            n_pooled=self._n_regions,
+            n_rows=self.lengths,
+        )
+
+    def table(self, pool: str | None) -> pd.DataFrame:
+        """A line for each row of `vectors`."""
+        self._check(pool)
+        if (pool or self._stored_pool) == "regions":
+            return self._table(self._n_regions, self._region_columns())
+        if pool in ("mean", "concat"):
+            return self._table([1] * len(self._records), {})
+        return self._table(self.lengths, self._token_columns())
+
+    def _check(self, pool: str | None) -> None:
+        if pool not in (None, self._stored_pool, "regions", "mean", "concat"):
+            raise InputError(f"There is no pool {pool!r}. Use 'regions', 'mean' or 'concat'.")
+
+    def _table(self, counts: Sequence[int], columns: Columns) -> pd.DataFrame:
+        examples = pd.DataFrame(
+            {"id": record.id, "group": record.group}
+            | {label_column(name): value for name, value in record.labels.items()}
+            for record in self._records
+        )
+        example_of_row = np.repeat(np.arange(len(self._records)), counts)
+        return examples.iloc[example_of_row].reset_index(drop=True).assign(**columns)
+
+    def _token_columns(self) -> Columns:
+        if not self._records:
+            return {}
+        token_id = self.entries.read("token_id").numpy()
+        return {
+            "position": self.entries.read("position").numpy(),
+            "token_id": token_id,
+            **_place_columns(self.entries),
+            "token_text": pd.Series(token_id).map(self._store.vocabulary).astype("str"),
+            "thumbnail": self._thumbnails(),
+        }
+
+    def _region_columns(self) -> Columns:
+        counts = self._n_regions
+        columns: Columns = {"region": np.concatenate([np.arange(count) for count in counts])}
+        if self._with_regions:
+            columns |= _place_columns(self._regions)
+        names = dict.fromkeys(name for record in self._records for name in record.region_labels)
+        for name in names:
+            columns[label_column(name)] = [
+                value
+                for record, count in zip(self._records, counts, strict=True)
+                for value in record.region_labels.get(name, [None] * count)
+            ]
+        return columns
+
+    def _thumbnails(self) -> Bool[np.ndarray, " row"]:
+        if self.entries.have("thumbnail"):
+            return self.entries.read("thumbnail").numpy()
+        # Format 1 did not store this. A thumbnail comes last, and covers two tiles or more.
+        x0, y0, x1, y1 = self.entries.read("box").numpy().T
+        area = pd.Series((x1 - x0) * (y1 - y0))
+        example = np.repeat(np.arange(len(self._records)), self.lengths)
+        first_area = area.groupby([example, self.entries.read("image").numpy()]).transform("first")
+        return np.asarray(area >= 1.5 * first_area)
+
+    @cached_property
+    def _with_regions(self) -> list[Record]:
+        return [record for record in self._records if record.regions]
+
+    @cached_property
+    def _regions(self) -> Entries:
+        return self._store.entries([str(record.regions) for record in self._with_regions])
+
+    @cached_property
+    def _n_regions(self) -> list[int]:
+        return self._or_zero(self._regions.lengths("box"))
+
+    def _or_zero(self, counts: Sequence[int]) -> list[int]:
+        """From a count for each example with regions, one for every example."""
+        remaining = iter(counts)
+        return [next(remaining) if record.regions else 0 for record in self._records]
+
+
+def _place_columns(entries: Entries) -> Columns:
+    corners = entries.read("box").numpy().T
+    return {"image": entries.read("image").numpy(), **dict(zip(BOX, corners, strict=True))}

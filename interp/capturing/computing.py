@@ -1,0 +1,68 @@
+"""Running jobs, and turning what each pass finishes into a block for the store."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from caches import Block
+from interp.capturing.jobs import Job
+from interp.encoding.encoder import Encoder
+from interp.errors import InputError
+from interp.layers import Tap
+from interp.models.hardware import dtype_name
+from interp.rows.info import as_tensors
+from interp.rows.pooling import Pooling
+from interp.tracing.activations import Activations
+
+
+def compute(encoder: Encoder, jobs: Sequence[Job], taps: Sequence[Tap]) -> Iterator[Block]:
+    """Yield the jobs' rows, a pass at a time. Without taps the model is not needed."""
+    if not taps:
+        yield _block("tokens", encoder, jobs, {}, lambda: None)
+        return
+    from interp.tracing.run import Runner  # nnsight takes a second to import
+
+    for finished in Runner(encoder).run([job.request for job in jobs], taps):
+        done = [jobs[index] for index in finished.requests]
+        rows = finished.rows
+        if poolings := [job.pooled.pooling for job in done if job.pooled]:
+            pooling = Pooling.joined(poolings)
+            rows = {tap: pooling(values).to(values.dtype) for tap, values in rows.items()}
+        yield _block("rows", encoder, done, *_to_host(rows, done))
+
+
+def _block(
+    kind: str, encoder: Encoder, jobs: Sequence[Job], rows: Activations, ready: Callable[[], None]
+) -> Block:
+    tensors = {str(tap): values for tap, values in rows.items()}
+    tensors |= as_tensors([job.stored_rows(encoder.model) for job in jobs])
+    return Block(kind, [job.key for job in jobs], [job.n_rows for job in jobs], tensors, ready)
+
+
+def _to_host(rows: Activations, jobs: Sequence[Job]) -> tuple[Activations, Callable[[], None]]:
+    """Start the copy off the device. The function waits for it, and refuses what is not finite."""
+    first = next(iter(rows.values()))
+    # NaN and infinity both survive a minimum or a maximum, which is one pass and no copy.
+    extremes = torch.stack([bound for values in rows.values() for bound in torch.aminmax(values)])
+    extremes = extremes.to("cpu", non_blocking=first.is_cuda)
+    on_host = {tap: values.to("cpu", non_blocking=first.is_cuda) for tap, values in rows.items()}
+    copied = torch.cuda.current_stream(first.device).record_event() if first.is_cuda else None
+
+    def ready() -> None:
+        if copied:
+            copied.synchronize()
+        if not extremes.isfinite().all():
+            raise _not_finite(on_host, jobs)
+
+    return on_host, ready
+
+
+def _not_finite(rows: Activations, jobs: Sequence[Job]) -> InputError:
+    is_finite = torch.stack([values.flatten(1).isfinite().all(1) for values in rows.values()])
+    by_job = is_finite.all(0).split([job.n_rows for job in jobs])
+    job = next(job for job, finite in zip(jobs, by_job, strict=True) if not finite.all())
+    return InputError(
+        f"{job.request.prompt.example.title}: its activations are not finite in "
+        f"{dtype_name(next(iter(rows.values())).dtype)}. float16 overflows on many models, so use "
+        "float32 or bfloat16; if you did, check the weights and the edits."
+    )

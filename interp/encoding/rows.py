@@ -1,0 +1,72 @@
+"""From a prompt's chosen tokens to rows: what each row stands for, and how they are pooled."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from interp.encoding.encoder import Encoder
+from interp.encoding.prompts import Positions, Prompt
+from interp.encoding.regions import need_geometry, regions_of
+from interp.errors import InputError
+from interp.layers import Tokens
+from interp.models.model import Model
+from interp.rows.info import RowInfo
+from interp.rows.pooling import Pooling
+
+POOLS = ("mean", "regions", "parts")
+
+
+@dataclass(frozen=True)
+class PooledRows:
+    pooling: Pooling
+    info: RowInfo
+
+
+def token_rows(prompt: Prompt, positions: Positions) -> RowInfo:
+    """A row for each of these tokens."""
+    rows = replace(
+        RowInfo.blank(len(positions)), position=positions, token_id=prompt.ids[positions]
+    )
+    for image, layout in enumerate(prompt.layouts):
+        _, row, token = np.intersect1d(positions, prompt.visual[image], return_indices=True)
+        rows.image[row] = image
+        rows.box[row] = layout.boxes.numpy()[token]
+        rows.thumbnail[row] = layout.in_thumbnail[token]
+    return rows
+
+
+def patch_rows(model: Model, prompt: Prompt) -> RowInfo:
+    """A row for each patch of the vision tower, without a thumbnail's."""
+    family = model.architecture.vision
+    assert family and family.tower
+    boxes = []
+    images = []
+    for image, layout in enumerate(prompt.layouts):
+        for view in layout.views:
+            if not view.thumbnail:
+                boxes.append(family.tower.patch_boxes(model.config, view).numpy())
+                images.append(np.full(len(boxes[-1]), image))
+    box = np.concatenate(boxes)
+    blank = RowInfo.blank(len(box))
+    return replace(blank, position=np.arange(len(box)), image=np.concatenate(images), box=box)
+
+
+def pooled_rows(
+    encoder: Encoder, prompt: Prompt, rows: RowInfo, *, tokens: Tokens, pool: str
+) -> PooledRows:
+    """`rows` are those of the selection `tokens`, and `pool` is one of POOLS."""
+    if pool == "mean":
+        return PooledRows(Pooling.means([len(rows)]), RowInfo.blank(1))
+    if pool == "regions":
+        need_geometry(prompt)
+        pooling = encoder.area_weights.pooling(prompt, rows)
+        if pooling is None:
+            raise InputError("Pooling by regions needs the image's tokens. Choose tokens 'image'.")
+        return PooledRows(pooling, regions_of(prompt).info)
+    if not isinstance(tokens, str) or tokens not in prompt.example.spans:
+        raise InputError("Pooling by parts needs the name of one of its spans as the tokens.")
+    in_part = np.stack([np.isin(rows.position, part) for part in encoder.span(prompt, tokens)])
+    counts = torch.from_numpy(in_part).float()
+    weights = counts / counts.sum(1, keepdim=True).clamp(min=1)
+    return PooledRows(Pooling.from_matrix(weights), RowInfo.blank(len(weights)))

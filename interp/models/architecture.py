@@ -1,0 +1,158 @@
+"""All that is known of a model's structure, worked out once from its configuration."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import transformers
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from interp.errors import InputError
+from interp.layers import Layer, StackName
+from interp.models.families import TREE_DECODERS, VISION_FAMILIES, VisionFamily
+from interp.models.sites import SITES, Site
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+_FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm")
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Blocks that run one after another on a residual stream."""
+
+    n_blocks: int
+    width: int
+    config: PreTrainedConfig = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str
+    decoder: Stack
+    block_kinds: tuple[str, ...]
+    """For each block of the decoder, such as "full_attention"."""
+    max_tokens: int | None
+    eos_token_ids: tuple[int, ...]
+    logit_scale: float
+    logit_cap: float | None
+    sees: bool
+    """Whether it takes images."""
+    tower: Stack | None
+    vision: VisionFamily | None
+    """The geometry of its visual tokens, if that is known."""
+    image_token_id: int | None
+    n_image_blocks: int
+    """Image features enter the stream before this many blocks, from the first on."""
+    shares_prefixes: bool
+    """Whether it can run on a prefix tree, and without the tokens after the last wanted one."""
+    can_pad: bool
+    """Whether prompts of different lengths can share a batch on the plain path."""
+
+    @property
+    def is_recurrent(self) -> bool:
+        return "linear_attention" in self.block_kinds
+
+    def stack(self, name: StackName) -> Stack:
+        if name == "decoder":
+            return self.decoder
+        if not (self.tower and self.vision and self.vision.tower):
+            raise InputError(f"The layout of a vision tower is not known for {self.model_type}.")
+        return self.tower
+
+    def site(self, name: str) -> Site:
+        if name not in SITES:
+            raise InputError(f"There is no site {name!r}. Use one of {', '.join(SITES)}.")
+        return SITES[name]
+
+    def layers(self, site_name: str = "residual") -> list[Layer]:
+        """Every layer of a site, in order of depth."""
+        site = self.site(site_name)
+        n_blocks = self.stack(site.stack).n_blocks
+        if not site.is_stream:
+            return [*range(n_blocks)]
+        if site.stack == "tower":
+            return [*range(n_blocks + 1)]
+        return [*range(n_blocks + 1), "final"]
+
+    def row_shape(self, site_name: str) -> tuple[int, ...]:
+        site = self.site(site_name)
+        return tuple(site.row_shape(self.stack(site.stack).config))
+
+    def blocks(self, module: PreTrainedModel, stack: StackName = "decoder") -> nn.ModuleList:
+        """A stack's blocks in the loaded model."""
+        n_blocks = self.stack(stack).n_blocks
+        if stack == "tower":
+            assert self.vision and self.vision.tower
+            return module.base_model.get_submodule(self.vision.tower.blocks)
+        for part in module.get_decoder().modules():
+            if isinstance(part, nn.ModuleList) and len(part) == n_blocks:
+                return part
+        raise InputError(f"Cannot find a list of {n_blocks} blocks in {type(module).__name__}.")
+
+    def final_norm(self, decoder: nn.Module) -> nn.Module:
+        """`decoder` is the module that holds the blocks."""
+        for name in _FINAL_NORMS:
+            if norm := getattr(decoder, name, None):
+                return norm
+        raise InputError(f"Cannot find the final norm of {type(decoder).__name__}.")
+
+    def logits(self, scores: Float[Tensor, "*row token"]) -> Float[Tensor, "*row token"]:
+        """The model's logits, from the output of its vocabulary head."""
+        scaled = scores * self.logit_scale
+        return (scaled / self.logit_cap).tanh() * self.logit_cap if self.logit_cap else scaled
+
+
+def architecture_of(config: PreTrainedConfig) -> Architecture:
+    text = config.get_text_config()
+    tower = getattr(config, "vision_config", None)
+    vision = VISION_FAMILIES.get(config.model_type)
+    sees = tower is not None
+    n_blocks = text.num_hidden_layers
+    depends_on_length = _rope_depends_on_length(text)
+    can_branch = text.model_type in TREE_DECODERS and not depends_on_length
+    eos = getattr(text, "eos_token_id", None)
+    return Architecture(
+        model_type=config.model_type,
+        decoder=Stack(n_blocks, text.hidden_size, text),
+        block_kinds=tuple(getattr(text, "layer_types", None) or ["full_attention"] * n_blocks),
+        max_tokens=getattr(text, "max_position_embeddings", None),
+        eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+        logit_scale=_number(text, "logit_scale") / _number(text, "logits_scaling"),
+        logit_cap=getattr(text, "final_logit_softcapping", None),
+        sees=sees,
+        tower=_tower_stack(tower) if sees else None,
+        vision=vision,
+        image_token_id=getattr(config, "image_token_id", None),
+        n_image_blocks=max(len(getattr(tower, "deepstack_visual_indexes", None) or ()), 1),
+        shares_prefixes=can_branch and (vision is not None or not sees),
+        can_pad=not sees and not depends_on_length,
+    )
+
+
+def _number(config: PreTrainedConfig, name: str) -> float:
+    return float(getattr(config, name, None) or 1)
+
+
+def _tower_stack(config: PreTrainedConfig) -> Stack | None:
+    n_blocks = getattr(config, "depth", None) or getattr(config, "num_hidden_layers", None)
+    width = getattr(config, "hidden_size", None)
+    return Stack(n_blocks, width, config) if n_blocks and width else None
+
+
+def _rope_depends_on_length(config: PreTrainedConfig) -> bool:
+    """Whether rotary frequencies change with the longest sequence in a pass."""
+    rope = str(getattr(config, "rope_parameters", None))
+    return "dynamic" in rope or "longrope" in rope
+
+
+def is_causal_decoder(config: PreTrainedConfig) -> bool:
+    text = config.get_text_config()
+    is_masked_model = type(text) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    looks_both_ways = getattr(text, "use_bidirectional_attention", False)
+    if config.is_encoder_decoder or is_masked_model or looks_both_ways:
+        return False
+    return bool(getattr(text, "is_causal", True))

@@ -1,0 +1,80 @@
+"""What `fit_probes` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from interp import figures
+from interp.cache.reading import Cache
+from interp.display import as_text
+from interp.layers import Layer
+from interp.probing.heads import Head
+from interp.probing.splits import Split
+from interp.results.provenance import Provenance
+from interp.results.result import Contents, Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, repr=False)
+class Probes(Result):
+    """A head for each layer, and how well each does."""
+
+    curve: pd.DataFrame
+    """A row for each layer: the test score with its interval, and the baselines."""
+    heads: dict[Layer, Head]
+    best: Head
+    """The head with the least loss on the tuning groups. Test rows have no say."""
+    split: Split[Cache]
+    beside: Mapping[str, pd.DataFrame]
+    """The curves of other caches, on the same split."""
+    provenance: Provenance
+
+    @property
+    def figure(self) -> Figure:
+        return figures.probe(self.curve, beside=self.beside)
+
+    def contents(self) -> Contents:
+        tables = {"probe": self.curve, "best": self._best_scores}
+        if self.beside:
+            tables["beside"] = pd.concat(self.beside, names=["cache"]).reset_index(level=0)
+        return Contents(
+            f"Probe for {self.best.target}",
+            self._notes,
+            tables,
+            figures={"probe": lambda: self.figure},
+            attachments={"heads": self._save_heads},
+        )
+
+    def __repr__(self) -> str:
+        shown = self.curve.drop(columns=["target", "metric", "penalty", "tune_loss"])
+        for name, curve in self.beside.items():
+            scores = curve[["layer", "normed", "score"]]
+            shown = shown.merge(scores.rename(columns={"score": f"score in {name}"}), how="left")
+        heading = f"Test {self.curve['metric'].iloc[0]} for {self.best.target}:"
+        return "\n".join([heading, as_text(shown), "", *self._notes, as_text(self._best_scores)])
+
+    @cached_property
+    def _best_scores(self) -> pd.DataFrame:
+        return self.best.score(self.split.test, strict=False).reset_index()
+
+    @property
+    def _notes(self) -> list[str]:
+        n_groups = self.split.map(lambda part: len({record.group for record in part.examples}))
+        rows = self.best.pool or self.best.spec.pool or "tokens"
+        return [
+            f"Layer {self.best.layer} was chosen on tuning groups. Groups: {n_groups.train} to "
+            f"train, {n_groups.tune} to tune, {n_groups.test} to test.",
+            f"Rows are {'whole examples' if rows in ('mean', 'concat') else rows}.",
+        ]
+
+    def _save_heads(self, folder: Path) -> None:
+        for layer, head in self.heads.items():
+            head.save(folder / str(layer))

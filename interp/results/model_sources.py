@@ -1,0 +1,46 @@
+"""The sources of a result that ran a model itself, with no cache in between."""
+
+from collections.abc import Sequence
+
+from caches import digest
+from interp.encoding.prompts import Prompt
+from interp.encoding.regions import regions_of
+from interp.errors import listed
+from interp.models.model import Model
+from interp.results.provenance import Source
+from interp.text import Json
+
+
+def model_source(model: Model) -> Source:
+    weights = model.weights_id()
+    is_random = model.recipe.random_seed is not None
+    name = f"{model.name} with random weights" if is_random else model.name
+    # A snapshot of the hub never changes. A folder of the user's may.
+    is_local = model.recipe.revision is None and not is_random and model.reloadable
+    path = str(model.folder.resolve()) if is_local and model.folder else None
+    return Source("model", f"{name} (weights {weights:.8})", weights, path)
+
+
+def model_options(model: Model) -> dict[str, Json]:
+    """How the model ran."""
+    settings = model.settings()
+    options: dict[str, Json] = {"dtype": settings["dtype"]}
+    if settings["preprocessing"]:
+        options["preprocessing"] = digest(settings["preprocessing"])[:8]
+    return options
+
+
+def examples_source(prompts: Sequence[Prompt]) -> Source:
+    ids = [prompt.example.id for prompt in prompts]
+    fingerprint = digest(*(_content(prompt) for prompt in prompts))
+    return Source("examples", f"{len(ids):,} examples: {listed(ids, 3)}", fingerprint)
+
+
+def _content(prompt: Prompt) -> str:
+    example = prompt.example
+    return digest(
+        prompt.ids,
+        [picture.digest for picture in prompt.pictures],
+        None if example.regions is None else regions_of(prompt).digest,
+        [example.id, example.group, example.labels, example.region_labels, repr(example.spans)],
+    )

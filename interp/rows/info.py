@@ -1,0 +1,46 @@
+"""What each row of activations stands for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float32, Int64
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class RowInfo:
+    """A value for each row. -1 and NaN mean that a field does not apply."""
+
+    position: Int64[np.ndarray, " row"]
+    token_id: Int64[np.ndarray, " row"]
+    image: Int64[np.ndarray, " row"]
+    """Which of the example's images the row lies on."""
+    box: Float32[np.ndarray, "row 4"]
+    thumbnail: Bool[np.ndarray, " row"]
+    """Whether the row is from a second, coarser view of what the image's tiles show."""
+
+    @classmethod
+    def blank(cls, n_rows: int) -> "RowInfo":
+        return cls(
+            position=np.full(n_rows, -1),
+            token_id=np.full(n_rows, -1),
+            image=np.full(n_rows, -1),
+            box=np.full((n_rows, 4), np.nan, np.float32),
+            thumbnail=np.zeros(n_rows, bool),
+        )
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+
+INFO_TENSORS = tuple(field.name for field in fields(RowInfo))
+
+
+def as_tensors(parts: Sequence[RowInfo]) -> dict[str, Tensor]:
+    """Each field, with the parts end to end."""
+    return {
+        name: torch.from_numpy(np.concatenate([getattr(part, name) for part in parts]))
+        for name in INFO_TENSORS
+    }

@@ -1,0 +1,48 @@
+"""How rows of activations were made. A cache, a head and a gate all carry this record."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from interp.layers import Layer
+from interp.text import Json
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """How examples became text. None means that they differ, or that it was not recorded."""
+
+    chat: bool | None = None
+    """Whether a chat template was applied."""
+    thinking: bool | None = None
+    bos: bool | None = None
+    """Whether prompts begin with the tokenizer's BOS token."""
+    template: str | None = None
+    """A hash of the chat template, if one was applied."""
+
+
+@dataclass(frozen=True)
+class RowSpec:
+    """All that a row depends on, besides the content of its example."""
+
+    weights: str
+    """A hash of the model's weights and configuration."""
+    dtype: str
+    preprocessing: Mapping[str, Json]
+    """The settings of the image processor."""
+    rendering: Rendering
+    tokens: str | list[int]
+    pool: str | None
+    """How the tokens were pooled before storage."""
+    site: str
+    layer: Layer
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "RowSpec":
+        """Other keys are ignored. Format 1 did not record the rendering."""
+        values = {field.name: stored.get(field.name) for field in fields(cls)}
+        values["rendering"] = Rendering(**stored.get("rendering", {}))
+        return cls(**values)  # type: ignore[arg-type]

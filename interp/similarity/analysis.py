@@ -1,0 +1,177 @@
+"""The whole similarity analysis of a cache: curves, heatmaps and CKA, beside other caches."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from interp import figures
+from interp.cache.reading import Cache, Record, open_cache
+from interp.cache.tables import label_name
+from interp.errors import InputError
+from interp.layers import Layers, choose_layers
+from interp.results.files import file_name
+from interp.results.provenance import Provenance, cache_sources, subset_option
+from interp.results.result import Contents, Result
+from interp.similarity.cka import layer_cka
+from interp.similarity.curves import Contrast, headline, similarity_curves
+from interp.similarity.labels import default_by, default_label
+from interp.text import Label
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MAX_HEATMAPS = 4
+
+
+@dataclass(frozen=True, repr=False)
+class Similarity(Result):
+    curves: pd.DataFrame
+    """The table of `similarity_curves`."""
+    beside: Mapping[str, pd.DataFrame]
+    """The same for each other cache."""
+    cka: Mapping[str | None, pd.DataFrame]
+    """The table of `layer_cka` with each other cache, and under None with itself."""
+    cache: Cache
+    references: Mapping[str, int]
+    """For each example that has a heatmap: the region that the others are compared with."""
+    title: str
+    notes: Sequence[str]
+    provenance: Provenance
+    more_tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Every measure at the deepest layer."""
+        table = headline(self.curves)
+        for name, curves in self.beside.items():
+            values = headline(curves)[["condition", "measure", "value"]]
+            table = table.merge(values.rename(columns={"value": f"value in {name}"}), how="left")
+        return table
+
+    def contents(self) -> Contents:
+        long_tables = {"similarity": self.curves}
+        if self.beside:
+            long_tables["beside"] = pd.concat(self.beside, names=["cache"]).reset_index(level=0)
+        drawings = self._curve_figures()
+        for name, scores in self.cka.items():
+            stem = "cka" if name is None else f"cka-{list(self.beside).index(name) + 1}"
+            across = "Layer" if name is None else f"Layer of {name}"
+            long_tables[stem] = scores.reset_index(names="layer")
+            drawings[stem] = partial(
+                figures.matrix, scores, x=across, y="Layer", legend="Debiased linear CKA"
+            )
+        tables = {"headline": self.table, **self.more_tables}
+        return Contents(self.title, self.notes, tables, long_tables, drawings)
+
+    def _curve_figures(self) -> dict[str, Callable[[], Figure]]:
+        drawings: dict[str, Callable[[], Figure]] = {
+            f"heatmaps-{file_name(id)}": partial(figures.heatmaps, self.cache, id, region)
+            for id, region in self.references.items()
+        }
+        for kind in self.curves["kind"].unique():
+            drawings[kind] = partial(figures.similarity, self.curves, kind, beside=self.beside)
+        if "gap" in drawings and "centred" in self.curves:
+            drawings["cosines"] = partial(figures.cosines, self.curves)
+        return drawings
+
+
+def similarity_analysis(
+    cache: Cache | str | os.PathLike[str],
+    label: str | None = None,
+    *,
+    by: str | None = None,
+    classes: Sequence[Label] = (),
+    layers: Layers = None,
+    controls: bool = True,
+    contrasts: Mapping[str, Contrast] | None = None,
+    beside: Mapping[str, Cache | str | os.PathLike[str]] | None = None,
+    example: str | None = None,
+    region: int | Callable[[Record], int] = 0,
+    seed: int = 0,
+    progress: bool = True,
+) -> Similarity:
+    """`similarity_curves`, heatmaps and, with `controls`, CKA: a result that can be saved.
+
+    The caches `beside`, such as one of random weights, are measured alike and drawn alongside.
+    Heatmaps show how like `region` the other regions are, in `example` or else in the first
+    example of each condition.
+    """
+    cache = open_cache(cache)
+    others = {name: open_cache(other).at(cache.site) for name, other in (beside or {}).items()}
+    label = label_name(cache, label)[0] if label else default_label(cache, by or "condition")
+    by = by or default_by(cache, label)
+    chosen_layers = choose_layers(layers, cache.layers)
+    references = _references(cache, example, region)
+    measure = partial(
+        similarity_curves,
+        label=label,
+        by=by,
+        classes=classes,
+        layers=None if layers is None else chosen_layers,
+        controls=controls,
+        contrasts=contrasts,
+        seed=seed,
+        progress=progress,
+    )
+    curves = measure(cache)
+    other_curves = {name: measure(other) for name, other in others.items()}
+
+    compared = f"classes of {label}" if label else "places"
+    notes = [
+        f"{cache.model_name} at layer {chosen_layers[-1]}, comparing {compared}, with 95% "
+        "intervals over groups."
+    ]
+    if "null" in headline(curves):
+        notes.append("null is with each image's tokens shuffled, and excess is value minus null.")
+    cka = {}
+    for name in [None, *others] if controls else ():
+        try:
+            cka[name] = layer_cka(cache, None if name is None else others[name], seed=seed)
+        except InputError as error:
+            notes.append(f"No CKA with {name or 'itself'}: {error}")
+
+    options = {
+        "label": label,
+        "by": by,
+        "site": cache.site,
+        "layers": chosen_layers,
+        "controls": controls,
+        "classes": classes,
+        "contrasts": list(contrasts or ()),
+        "beside": list(others),
+        "example": example,
+        "region": list(dict.fromkeys(references.values())),
+        "seed": seed,
+        "examples": subset_option(cache),
+    }
+    provenance = Provenance("similarity", options, cache_sources([cache, *others.values()]))
+    title = f"Similarity by {label}" if label else "Similarity"
+    return Similarity(curves, other_curves, cka, cache, references, title, notes, provenance)
+
+
+def _references(
+    cache: Cache, example: str | None, region: int | Callable[[Record], int]
+) -> dict[str, int]:
+    if not cache.has_region_vectors:
+        return {}
+    first_of_condition: dict[str, Record] = {}
+    for record in [cache.example(example)] if example else cache.examples:
+        if record.regions:
+            first_of_condition.setdefault(str(record.labels.get("condition")), record)
+    references = {}
+    for record in list(first_of_condition.values())[:_MAX_HEATMAPS]:
+        number = region(record) if callable(region) else region
+        n_regions = len(cache.region_boxes(record.id))
+        if not 0 <= number < n_regions:
+            raise InputError(
+                f"Example {record.id!r} has {n_regions} regions, so no region {number} to draw "
+                "a heatmap for."
+            )
+        references[record.id] = number
+    return references

@@ -1,0 +1,82 @@
+"""The general path: the model's own forward pass, on right-padded batches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from interp.encoding.encoder import Encoder
+from interp.encoding.prompts import Prompt
+from interp.layers import Tap
+from interp.tracing.activations import Finished
+from interp.tracing.engine import Engine
+from interp.tracing.packing import Stretch, pass_edits
+from interp.tracing.requests import Request
+from interp.tracing.visit import Visit
+
+
+def run_plain(
+    engine: Engine,
+    encoder: Encoder,
+    requests: Sequence[Request],
+    taps: Sequence[Tap],
+    *,
+    start: int,
+    max_tokens: int,
+) -> Iterator[Finished]:
+    """Prompts of like length share a batch of up to `max_tokens`, if the model allows padding."""
+    lengths = [len(request.prompt.ids) for request in requests]
+    waiting = sorted(range(len(requests)), key=lambda index: -lengths[index])
+    while waiting:
+        width = lengths[waiting[0]]
+        n_prompts = max(max_tokens // width, 1) if engine.architecture.can_pad else 1
+        indices = waiting[:n_prompts]
+        waiting = waiting[n_prompts:]
+        batch = [requests[index] for index in indices]
+        stretches = [
+            Stretch(request, 0, len(request.prompt.ids), offset=row * width)
+            for row, request in enumerate(batch)
+        ]
+        rows = np.concatenate([stretch.in_pass(stretch.request.positions) for stretch in stretches])
+        visit = Visit(
+            n_tokens=len(batch) * width,
+            taps=taps,
+            rows=torch.from_numpy(rows).to(engine.twin.device),
+            edits=pass_edits(stretches),
+        )
+        if start:
+            visit = replace(visit, start=start, resume=_padded_streams(batch, width))
+        inputs = model_inputs(encoder, [request.prompt for request in batch])
+        yield Finished(indices, engine.trace(engine.base, {**inputs, "use_cache": False}, visit))
+
+
+def _padded_streams(batch: Sequence[Request], width: int) -> Float[Tensor, "token width"]:
+    """No wanted row depends on the tokens that a request's stream leaves out at its end."""
+    streams = []
+    for request in batch:
+        assert request.resume is not None
+        streams.append(F.pad(request.resume, (0, 0, 0, width - len(request.resume))))
+    return torch.cat(streams)
+
+
+def model_inputs(encoder: Encoder, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
+    """What the processor would give the model. A prompt with an image comes alone."""
+    sequences = [torch.from_numpy(prompt.ids) for prompt in prompts]
+    masks = [torch.ones_like(ids) for ids in sequences]
+    inputs = {
+        "input_ids": pad_sequence(sequences, batch_first=True),
+        "attention_mask": pad_sequence(masks, batch_first=True),
+    }
+    prompt = prompts[0]
+    if prompt.pictures:
+        processed = encoder.process(prompt.example, prompt.text, prompt.pictures)
+        for name, value in processed.to(encoder.model.dtype).items():
+            if name.endswith("token_type_ids"):
+                value = F.pad(value, (0, len(prompt.ids) - prompt.n_before_reply))
+            inputs.setdefault(name, value)
+    return inputs
