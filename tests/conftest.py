@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import interp
+from interp.models.sites import SITES
 from interp.tracing.engine import Engine
 from tests import checkpoints
 from tests.reference import DEVICE, SMOLLM, SMOLVLM
@@ -56,6 +57,15 @@ def gpt2():
 def maze_cache(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mazes")
     return interp.capture(tiny("qwen3_5"), interp.mazes.examples(), out=folder)
+
+
+@pytest.fixture(autouse=True)
+def built_in_sites():
+    """A site that a test registers ends with that test."""
+    before = dict(SITES)
+    yield
+    SITES.clear()
+    SITES.update(before)
 
 
 @pytest.fixture

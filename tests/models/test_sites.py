@@ -7,7 +7,6 @@ import torch
 
 import interp
 from interp.geometry import area_weights
-from interp.models import sites
 from interp.models.sites import Site, register_site
 from tests.reference import error, image_examples, plain_blocks, plain_layers, text_examples
 
@@ -21,11 +20,7 @@ def projection(block):
 @pytest.fixture(autouse=True)
 def registered():
     """Each head's output, before the projection: [head, 16] in all these models."""
-    before = dict(sites.SITES)
     register_site(Site("heads", projection, "input", lambda config: (N_HEADS, 16)))
-    yield
-    sites.SITES.clear()
-    sites.SITES.update(before)
 
 
 def plain_heads(model, example, layer, change=lambda heads: None):
