@@ -42,22 +42,32 @@ def test_the_study_runs_replays_and_is_never_overwritten_silently(checkpoint, tm
     assert result["layers"] == [1, 2, 3, "final"]
     bfs = result["policies"]["bfs"]
     assert bfs == {**bfs, "states": 128, "optimal": 128, "legal": 128, "episodes": 10, "goals": 10}
-    assert result["live_equals_cached"] == {"full": 128, "early": 128}
+    assert result["live_equals_cached"]["full"] == 128
     assert result["fixed_depth"]["final"] == result["policies"]["full"]["optimal"]
     with pytest.raises(SystemExit):
         early_exit.main(argv)
     assert "finished result" in capsys.readouterr().err
+    early_exit.main([*argv, "--overwrite", "--seed", "1"])
+    assert replay(tmp_path / "earlier/early-exit") == result != replay(tmp_path)
 
 
-def test_a_rejected_candidate_is_reported_but_not_deployed(tiny, tmp_path, monkeypatch):
+def test_a_candidate_exits_live_where_the_cache_says_and_is_not_deployed_if_rejected(
+    tiny, tmp_path, monkeypatch
+):
     from interp.mazes import exit_study
     from probes import Gate
 
-    monkeypatch.setattr(exit_study, "choose_gate", lambda *_: Gate(0.0))
+    def halfway(readouts, _):
+        confidences = readouts.probabilities[0].amax(1).unique()
+        return Gate(float(confidences[len(confidences) // 2 :][:2].mean()))
+
+    monkeypatch.setattr(exit_study, "choose_gate", halfway)
     result = run_study(tiny("qwen2"), out=tmp_path).result
-    assert result["deployed"] == "full"
-    assert result["early"]["states"] == {"exits": {"1": 128}, "skipped": 0.75}
-    assert interp.EarlyExit.load(tmp_path / "gate").gate == Gate()
+    exits = result["early"]["states"]["exits"]
+    assert 20 < exits["1"] < 108 and result["live_equals_cached"] == {"full": 128, "early": 128}
+    n_blocks = sum(int(layer) * count for layer, count in exits.items())
+    assert result["early"]["states"]["skipped"] == pytest.approx(1 - n_blocks / (4 * 128))
+    assert result["deployed"] == "full" and interp.EarlyExit.load(tmp_path / "gate").gate == Gate()
 
 
 def test_the_protocol_is_written_before_the_model_runs(tiny, tmp_path, monkeypatch):

@@ -122,6 +122,9 @@ def test_a_certified_gate_really_stops_and_survives_saving(tiny, tmp_path):
     interp.certify_gate(fitted, calibration, risk=0.2).save(tmp_path)
     policy, ran = interp.EarlyExit.load(tmp_path), []
     assert policy.certificate.certified and "not sequences of decisions" in repr(policy)
+    live = interp.Predictor(model, policy)([examples[int(record.id)] for record in test.examples])
+    truth = [record.labels["side"] for record in test.examples]
+    assert live["blocks"].map(len).mean() < 2 and (live["prediction"] == truth).mean() > 0.7
     hooks = [
         block.mlp.register_forward_hook(lambda _, x, y, n=n: ran.append((n, y.shape[1])))
         for n, block in enumerate(plain_blocks(model))
