@@ -15,7 +15,7 @@ from interp.errors import InputError
 from interp.images import ImageSource, open_image
 
 DECODED_BYTES = 512 * 2**20
-"""Images stay decoded until they take this much. Later ones are decoded again when needed."""
+"""Files stay decoded until they take this much. Later ones are decoded again when needed."""
 _MAX_THREADS = 8
 
 
@@ -46,7 +46,8 @@ class Pictures:
         name = _source_name(source)
         if name not in self._by_source:
             image = open_image(source)
-            kept = image if self._reserve(image) else None
+            is_file = not isinstance(source, Image.Image)
+            kept = image if is_file and self._reserve(image) else None
             self._by_source[name] = Picture(source, _pixel_digest(image), image.size, kept)
         return self._by_source[name]
 

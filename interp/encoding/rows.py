@@ -1,6 +1,7 @@
 """From a prompt's chosen tokens to rows: what each row stands for, and how they are pooled."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -25,9 +26,9 @@ class PooledRows:
 
 def token_rows(prompt: Prompt, positions: Positions) -> RowInfo:
     """A row for each of these tokens."""
-    rows = replace(
-        RowInfo.blank(len(positions)), position=positions, token_id=prompt.ids[positions]
-    )
+    rows = RowInfo.blank(len(positions))
+    rows.position[:] = positions
+    rows.token_id[:] = prompt.ids[positions]
     for image, layout in enumerate(prompt.layouts):
         _, row, token = np.intersect1d(positions, prompt.visual[image], return_indices=True)
         rows.image[row] = image
@@ -57,7 +58,7 @@ def pooled_rows(
 ) -> PooledRows:
     """`rows` are those of the selection `tokens`, and `pool` is one of POOLS."""
     if pool == "mean":
-        return PooledRows(Pooling.means([len(rows)]), RowInfo.blank(1))
+        return _mean_of(len(rows))
     if pool == "regions":
         need_geometry(prompt)
         pooling = encoder.area_weights.pooling(prompt, rows)
@@ -70,3 +71,8 @@ def pooled_rows(
     counts = torch.from_numpy(in_part).float()
     weights = counts / counts.sum(1, keepdim=True).clamp(min=1)
     return PooledRows(Pooling.from_matrix(weights), RowInfo.blank(len(weights)))
+
+
+@lru_cache(1024)
+def _mean_of(n_rows: int) -> PooledRows:
+    return PooledRows(Pooling.means([n_rows]), RowInfo.blank(1))

@@ -23,13 +23,9 @@ class RowInfo:
 
     @classmethod
     def blank(cls, n_rows: int) -> "RowInfo":
-        return cls(
-            position=np.full(n_rows, -1),
-            token_id=np.full(n_rows, -1),
-            image=np.full(n_rows, -1),
-            box=np.full((n_rows, 4), np.nan, np.float32),
-            thumbnail=np.zeros(n_rows, bool),
-        )
+        position, token_id, image = np.full((3, n_rows), -1)
+        box = np.full((n_rows, 4), np.nan, np.float32)
+        return cls(position, token_id, image, box, thumbnail=np.zeros(n_rows, bool))
 
     def __len__(self) -> int:
         return len(self.position)

@@ -43,6 +43,7 @@ class Engine:
         self.on_tree = on_tree
         self.architecture = architecture_of(module.config)
         self.twin = make_twin(module, on_tree=on_tree, frozen=frozen)
+        self._dtype = self.twin.dtype
         self.root = NNsight(self.twin)
         self._paths = {part: path for path, part in self.twin.named_modules()}
         self.base = self._envoy(self.twin.base_model)
@@ -78,16 +79,21 @@ class Engine:
 
     def walk(self, points: Sequence[Point], visit: Visit) -> Activations:
         """Inside a trace: edit and read at each point in turn."""
-        rows: Activations = {}
+        # Allocated now: between the large, short-lived tensors of the blocks, these small and
+        # lasting ones would fragment the heap.
+        rows = {
+            point.tap: visit.rows.new_empty(len(visit.rows), *point.row_shape, dtype=self._dtype)
+            for point in points
+            if point.tap in visit.taps
+        }
         for point in points:
             value = point.read(visit.n_tokens)
             if edits := [step for step in visit.edits if step.edit.tap == point.tap]:
                 value = edited(value, edits)
                 point.write(value)
             if point.tap in visit.taps:
-                # A copy, which keeps none of the batch alive.
                 chosen = value.index_select(0, visit.rows.to(value.device))
-                rows[point.tap] = chosen.to(visit.rows.device)
+                rows[point.tap] = rows[point.tap].to(chosen.dtype).copy_(chosen)
         return rows
 
     def points(self, *taps: Collection[Tap]) -> list[Point]:
