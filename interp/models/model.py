@@ -147,16 +147,11 @@ class Model:
         return self._recipe_id() if self.reloadable else weights.tensors_id(self.loaded())
 
     @property
-    def frozen(self) -> bool:
-        """Whether the weights cannot change, because the user has never had them in hand."""
-        return not self._exposed
-
-    @property
     def reloadable(self) -> bool:
         """Whether the recipe gives these very weights."""
         if self.folder is None:
             return False
-        if self.frozen:
+        if not self._exposed:
             return True
         module = self.loaded()
         if self.recipe.random_seed is not None:

@@ -37,12 +37,12 @@ _N_CHECKED_TOKENS = 4
 class Engine:
     """A twin of the model under nnsight. `on_tree`, its decoder takes a prefix tree's mixer."""
 
-    def __init__(self, module: PreTrainedModel, *, on_tree: bool, frozen: bool) -> None:
+    def __init__(self, module: PreTrainedModel, *, on_tree: bool) -> None:
         self._module = module
         self._parts = shared_parts(module)  # held, so that no other object takes the id of one
         self.on_tree = on_tree
         self.architecture = architecture_of(module.config)
-        self.twin = make_twin(module, on_tree=on_tree, frozen=frozen)
+        self.twin = make_twin(module, on_tree=on_tree)
         self._dtype = self.twin.dtype
         self.root = NNsight(self.twin)
         self._paths = {part: path for path, part in self.twin.named_modules()}
@@ -204,7 +204,6 @@ class _ModelState:
     part_ids: list[int]
     switches: list[Json]
     shares_prefixes: bool
-    frozen: bool
 
 
 _ENGINES: WeakKeyDictionary[Model, tuple[_ModelState, Engine]] = WeakKeyDictionary()
@@ -214,13 +213,11 @@ def engine_of(model: Model) -> Engine:
     """The model's engine, made anew if anything but the values of its tensors has changed."""
     module = model.loaded()
     part_ids = [id(part) for part in shared_parts(module)]
-    state = _ModelState(
-        part_ids, switches(module), model.architecture.shares_prefixes, model.frozen
-    )
+    state = _ModelState(part_ids, switches(module), model.architecture.shares_prefixes)
     known_state, engine = _ENGINES.get(model, (None, None))
     if engine is None or known_state != state:
         is_offloaded = any(tensor.is_meta for tensor in module.parameters())
         on_tree = state.shares_prefixes and not is_offloaded
-        engine = Engine(module, on_tree=on_tree, frozen=model.frozen)
+        engine = Engine(module, on_tree=on_tree)
         _ENGINES[model] = state, engine
     return engine

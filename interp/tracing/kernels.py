@@ -13,7 +13,6 @@ _NATIVE_BFLOAT16 = multiplies_bfloat16(torch.device("cpu"))
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FEW_ROWS = 128
-_PACKED_ROWS = 64
 
 
 def _emulated(x: Tensor) -> bool:
@@ -22,19 +21,7 @@ def _emulated(x: Tensor) -> bool:
 
 
 class Linear(nn.Linear):
-    may_pack = False
-    """Whether the weights will never change, and are small enough to be kept twice."""
-    _packed: Tensor | None = None
-    _n_small_calls = 0
-
     def forward(self, input: Tensor) -> Tensor:
-        # On few rows, as in decoding, laying out the weights takes as long as using them.
-        if self.may_pack and _ONEDNN and input.numel() <= _PACKED_ROWS * self.in_features:
-            self._n_small_calls += 1
-            if self._n_small_calls == 4 and input.dtype == torch.float32:
-                self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _PACKED_ROWS)
-            if self._packed is not None:
-                return _onednn(input, self._packed, self.bias)
         return linear(input, self.weight, self.bias)
 
 
@@ -62,10 +49,6 @@ class PatchEmbedding(nn.Module):
         return linear(patches.contiguous(), self.weight.flatten(1), self.bias).movedim(-1, 1)
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
 def linear(
     x: Float[Tensor, "*row d_in"], weight: Float[Tensor, "d_out d_in"], bias: Tensor | None
 ) -> Float[Tensor, "*row d_out"]:
@@ -74,7 +57,7 @@ def linear(
     # MKL, PyTorch's default, leaves AVX-512 unused on AMD and is slow on few rows.
     n_rows = x.numel() // x.shape[-1]
     if x.is_cpu and x.dtype == torch.float32 and _ONEDNN and (_AVX512 or n_rows < _FEW_ROWS):
-        return _onednn(x, weight, bias)
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
 

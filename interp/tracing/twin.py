@@ -20,7 +20,6 @@ from interp.tracing.mixers import Mixer
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_MAX_PACKED_PARAMETERS = 10**9
 _HeadsFirst = Float[Tensor, "batch head token d"]
 _TokensFirst = Float[Tensor, "batch token head d"]
 
@@ -36,8 +35,8 @@ def shared_parts(module: nn.Module) -> list[object]:
     return parts
 
 
-def make_twin(module: PreTrainedModel, *, on_tree: bool, frozen: bool) -> PreTrainedModel:
-    """With `on_tree`, the decoder takes `mixer=`. `frozen` promises that no weight will change."""
+def make_twin(module: PreTrainedModel, *, on_tree: bool) -> PreTrainedModel:
+    """With `on_tree`, the decoder takes `mixer=`."""
     device_hooks = [part._hf_hook for part in module.modules() if hasattr(part, "_hf_hook")]
     not_copied = {id(item): item for item in [*shared_parts(module), *device_hooks]}
     twin = copy.deepcopy(module, not_copied).eval()
@@ -49,8 +48,7 @@ def make_twin(module: PreTrainedModel, *, on_tree: bool, frozen: bool) -> PreTra
         _use_mixer(twin)
     # A module that accelerate moves between devices has to keep its own forward.
     if not device_hooks:
-        may_pack = frozen and module.num_parameters() < _MAX_PACKED_PARAMETERS
-        _use_fast_products(twin, patches=on_tree, may_pack=may_pack)
+        _use_fast_products(twin, patches=on_tree)
     if on_tree and twin.device.type == "cpu" and hasattr(twin.config, "vision_config"):
         _use_fast_tower_attention(twin)
     return twin
@@ -75,13 +73,12 @@ def _use_mixer(twin: PreTrainedModel) -> None:
             setattr(parent, name, DeltaNet(child))
 
 
-def _use_fast_products(twin: nn.Module, *, patches: bool, may_pack: bool) -> None:
+def _use_fast_products(twin: nn.Module, *, patches: bool) -> None:
     for parent, name, child in _children(twin):
         if patches and is_patch_embedding(child):
             setattr(parent, name, PatchEmbedding(child))
         elif type(child) is nn.Linear and child.weight.is_cpu:
             child.__class__ = Linear
-            vars(child)["may_pack"] = may_pack
 
 
 def _use_fast_tower_attention(twin: PreTrainedModel) -> None:
