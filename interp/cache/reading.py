@@ -105,7 +105,7 @@ class Cache:
     def fingerprint(self) -> str:
         """A hash of its examples, their labels and their rows. Adding layers leaves it as it is."""
         examples = [
-            (r.id, r.group, r.labels, r.region_labels, r.regions, r.keys(self.stack).rows)
+            (r.id, r.group, r.labels, r.region_labels, r.regions, *r.keys(self.stack))
             for r in self.examples
         ]
         return digest(self.store.manifest.identity, examples)

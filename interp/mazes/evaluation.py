@@ -1,6 +1,7 @@
 """What both early-exit protocols write: the protocol first, and the results at the end."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -93,7 +94,8 @@ def begin(
             raise InputError(
                 f"{out} holds a finished result. Choose another folder, or overwrite it."
             )
-        set_aside(out, also=[_PROTOCOL, _RESULT, "episodes.json", "traces.json", "gate"])
+        moved_to = set_aside(out, also=[_PROTOCOL, _RESULT, "episodes.json", "traces.json", "gate"])
+        logging.getLogger("interp").warning("The earlier result is now in %s.", moved_to)
     protocol = {**asdict(setup), **details}
     write_json(protocol, out / _PROTOCOL)
     return protocol

@@ -17,6 +17,7 @@ from interp.layers import describe
 from interp.report.explorer import explorer_data
 from interp.report.sections import Section, read_section
 from interp.results.about import ABOUT, read_about
+from interp.results.folder import EARLIER
 from interp.results.staleness import check_sources
 
 _MAX_DEPTH = 5
@@ -27,7 +28,7 @@ _MAX_DEPTH = 5
 class Report:
     html: str
     notes: list[str]
-    """What was left out, and why."""
+    """What was left out or could not be checked, and why."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -50,8 +51,8 @@ def make_report(run: Cache | str | os.PathLike[str], *, n_images: int = 6) -> Re
     caches += _caches_below(folder, notes)
     sections = _sections(folder, caches, notes)
     if not caches and not sections:
-        reasons = "".join(f" {note}" for note in notes)
-        raise InputError(f"{run} holds no cache and no results.{reasons} Name the folder of a run.")
+        advice = " ".join(notes) or "Name the folder of a run."
+        raise InputError(f"{run} holds no cache and no current results. {advice}")
     explorers = (explorer_data(cache, n_images) for cache in caches)
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = pages.from_string(_packaged("page.html")).render(
@@ -92,12 +93,14 @@ def _sections(folder: Path, caches: list[Cache], notes: list[str]) -> list[Secti
     """Similarity first. It adds to `notes` what it leaves out."""
     sections = []
     for path in _below(folder, ABOUT):
-        name = path.parent.relative_to(folder).as_posix()
+        name = path.parent.relative_to(folder).as_posix() if path.parent != folder else folder.name
         about = read_about(path.parent)
         if about is None:
             notes.append(f"{name} is left out: its {ABOUT} does not describe a result of interp.")
             continue
         check = check_sources(about, path.parent, caches)
+        if check.changed and path.parent.parent.name == EARLIER:
+            continue  # it has been computed again already
         if check.changed:
             changed = " and ".join(dict.fromkeys(check.changed))
             notes.append(
@@ -105,6 +108,10 @@ def _sections(folder: Path, caches: list[Cache], notes: list[str]) -> list[Secti
             )
         else:
             sections.append(read_section(path.parent, name, about, check.not_found))
+            if check.not_found and about.provenance:
+                notes.append(
+                    f"{name} may be out of date: its {check.not_found[0]} cannot be found."
+                )
     return sorted(sections, key=lambda section: not section.title.startswith("Similarity"))
 
 

@@ -22,7 +22,7 @@ class About:
     """The stems of the CSV files that a report shows."""
     figures: Sequence[str]
     files: Sequence[str]
-    """Every file and folder here that belongs to the result."""
+    """Every file in or below the folder that belongs to the result."""
     provenance: Provenance | None
     """Release 0.1 recorded none."""
     relative_paths: Sequence[str | None] = ()
@@ -58,14 +58,17 @@ def read_about(folder: Path) -> About | None:
         sources = [Source(**source) for source in recorded["sources"]]
         return About(
             **shown,
-            files=[
-                Path(name).name for name in fields["files"] if Path(name).name not in ("", "..")
-            ],
+            files=[name for name in fields["files"] if _lies_inside(name)],
             provenance=Provenance(recorded["analysis"], recorded["options"], sources),
             relative_paths=fields["relative_paths"],
         )
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _lies_inside(name: str) -> bool:
+    path = Path(name)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts
 
 
 def _files_of_release_0_1(tables: Sequence[str], figures: Sequence[str]) -> list[str]:

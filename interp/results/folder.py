@@ -2,7 +2,6 @@
 
 import filecmp
 import logging
-import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -21,41 +20,70 @@ _MAX_OPTIONS_IN_NAME = 3
 
 
 def put_in_place(about: About, staging: Path, folder: Path) -> None:
-    """Move the files of `about` from `staging` to `folder`. Its about.json arrives last."""
+    """Move the files of `about` from `staging` to `folder`. Nothing is deleted before that."""
     assert about.provenance
+    about.write(staging)
     with FileLock(folder / ".saving.lock"):
-        for place in [folder, *folder.glob(f"{EARLIER}/*/")]:
-            old = read_about(place)
-            if old and old.provenance and about.provenance.supersedes(old.provenance):
-                _delete(place, old)
         # A file of the same name and content loses nothing by being replaced.
         differing = [name for name in about.files if not _same_file(staging / name, folder / name)]
-        set_aside(folder, also=differing, successor=about.provenance)
-        for name in about.files:
-            (staging / name).replace(folder / name)
-        about.write(folder)
+        moved_to = set_aside(folder, also=differing, successor=about.provenance)
+        for name in [*about.files, ABOUT]:
+            _move(staging, folder, name)
+        for place in list(folder.glob(f"{EARLIER}/*/")):
+            old = read_about(place)
+            if old and old.provenance and about.provenance.repeats(old.provenance):
+                _delete(place, old)
+    if moved_to and moved_to.exists():
+        log.warning("%s held something else, which is now in %s.", folder, moved_to)
 
 
 def set_aside(
     folder: Path, *, also: Iterable[str] = (), successor: Provenance | None = None
-) -> None:
-    """Move the folder's result, and whatever has one of the names in `also`, to `earlier/`."""
+) -> Path | None:
+    """Move the folder's result, and whatever has one of the paths in `also`, to `earlier/`.
+
+    Returns where it went, if there was anything.
+    """
     old = read_about(folder)
-    names = [ABOUT, *(old.files if old else ()), *also]
-    in_the_way = [folder / name for name in dict.fromkeys(names) if (folder / name).exists()]
-    if not in_the_way:
-        return
+    if old and old.provenance is None:  # release 0.1 did not list the folders that it wrote
+        also = [Path(name).parts[0] for name in also]
+    names = dict.fromkeys([ABOUT, *(old.files if old else ()), *also])
+    if not any((folder / name).exists() for name in names):
+        return None
     stem = _folder_name(old.provenance if old else None, successor)
     candidates = (folder / EARLIER / (f"{stem}-{n}" if n > 1 else stem) for n in count(1))
     target = next(candidate for candidate in candidates if not candidate.exists())
     target.mkdir(parents=True)
-    for path in in_the_way:
-        path.replace(target / path.name)
     if old and old.provenance:
         # From two folders further down, the way to each source is two steps longer.
         ways = [way and f"../../{way}" for way in old.relative_paths]
         replace(old, relative_paths=ways).write(target)
-    log.warning("%s held a different result, which is now in %s.", folder, target)
+        (folder / ABOUT).unlink()
+    for name in names:
+        if (folder / name).exists() and not (target / name).exists():
+            _move(folder, target, name)
+    return target
+
+
+def _move(source: Path, target: Path, name: str) -> None:
+    (target / name).parent.mkdir(parents=True, exist_ok=True)
+    (source / name).replace(target / name)
+    _remove_empty_folders(source, name)
+
+
+def _delete(folder: Path, about: About) -> None:
+    """Its own files alone, so whatever the user has put among them stays."""
+    for name in [ABOUT, *about.files]:
+        (folder / name).unlink(missing_ok=True)
+        _remove_empty_folders(folder, name)
+    _remove_empty_folders(folder.parent.parent, f"{EARLIER}/{folder.name}/{ABOUT}")
+
+
+def _remove_empty_folders(top: Path, name: str) -> None:
+    """Those between `top` and the file of that name."""
+    with suppress(OSError):
+        for parent in Path(name).parents[:-1]:
+            (top / parent).rmdir()
 
 
 def _same_file(a: Path, b: Path) -> bool:
@@ -74,15 +102,3 @@ def _folder_name(old: Provenance | None, successor: Provenance | None) -> str:
         if successor.options.get(name) != value
     ]
     return file_name("_".join(differing[:_MAX_OPTIONS_IN_NAME])) or "other-source"
-
-
-def _delete(folder: Path, about: About) -> None:
-    for name in [ABOUT, *about.files]:
-        path = folder / name
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-    if folder.parent.name == EARLIER:
-        with suppress(OSError):  # it is not empty if the user has put something there
-            folder.rmdir()

@@ -24,11 +24,6 @@ class Source:
     site: str | None = None
     """Of a cache."""
 
-    def is_version_of(self, other: "Source") -> bool:
-        """Whether it is the same content, or the same place with what it holds by now."""
-        same_place = self.path is not None and (self.path, self.site) == (other.path, other.site)
-        return same_place or self.fingerprint == other.fingerprint
-
 
 @dataclass(frozen=True)
 class Provenance:
@@ -42,12 +37,11 @@ class Provenance:
         plain = json.loads(json.dumps(self.options, default=_as_json))
         object.__setattr__(self, "options", plain)
 
-    def supersedes(self, earlier: "Provenance") -> bool:
-        """Whether it is the same analysis, with the same options, of the same sources."""
+    def repeats(self, earlier: "Provenance") -> bool:
+        """Whether it is the same analysis, with the same options, of the same content."""
         same_question = (self.analysis, self.options) == (earlier.analysis, earlier.options)
-        if not same_question or len(self.sources) != len(earlier.sources):
-            return False
-        return all(map(Source.is_version_of, self.sources, earlier.sources))
+        fingerprints = [source.fingerprint for source in self.sources]
+        return same_question and fingerprints == [source.fingerprint for source in earlier.sources]
 
 
 def _as_json(value: object) -> object:

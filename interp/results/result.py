@@ -63,12 +63,13 @@ class Result(ABC):
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
             staging = Path(name)
             _write(contents, staging)
+            written = [path for path in staging.rglob("*") if path.is_file()]
             about = About(
                 title=contents.title,
                 notes=contents.notes,
                 tables=list(contents.tables),
                 figures=list(contents.figures),
-                files=sorted(path.name for path in staging.iterdir()),
+                files=sorted(path.relative_to(staging).as_posix() for path in written),
                 provenance=provenance,
                 relative_paths=relative_paths(provenance, folder),
             )

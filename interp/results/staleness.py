@@ -64,5 +64,10 @@ def _check_release_0_1(about: About, folder: Path) -> Check:
         manifest = open_cache(around[0]).store.manifest
     except CacheError:
         return Check([], ["cache"])
+    if manifest.version > 1:
+        # That hash is of a manifest in format 1. A cache that began in that format may be the same.
+        return (
+            Check(["cache"], []) if "interp" in manifest.info["versions"] else Check([], ["source"])
+        )
     is_same = digest(manifest.settings, manifest.examples) == about.format_1_cache
     return Check([] if is_same else ["cache"], [])

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -13,6 +14,7 @@ from analyses import probe, similarity
 from caches import digest
 from tests import checkpoints
 from tests.format1 import make
+from tests.reference import noise
 
 ROWS = [
     {"prompt": f"{'ab'[n % 2] * 3} {n}", "side": "lr"[n % 2], "third": "xyz"[n % 3]}
@@ -157,3 +159,46 @@ def test_fitting_imports_no_matplotlib(cache):
     )
     printed = subprocess.check_output([sys.executable, "-c", script, cache.folder], text=True)
     assert "Test accuracy for side" in printed
+
+
+def test_saving_again_keeps_what_the_user_put_among_the_heads(cache, tmp_path):
+    probes = interp.fit_probes(cache, "side", layers=[1])
+    out = probes.save(tmp_path / "out")
+    probes.best.save(out / "heads/chosen")
+    probes.save(out)
+    assert {path.name for path in out.glob("heads/*")} == {"1", "chosen"}
+    assert not (out / "earlier").exists()
+
+
+def test_the_result_of_an_earlier_cache_in_the_same_place_is_kept(cache, tiny, tmp_path):
+    interp.fit_probes(cache, "side", layers=[1]).save(tmp_path / "run/probe")
+    first = (tmp_path / "run/probe/probe.csv").read_bytes()
+    other = interp.capture(tiny("llama"), ROWS, out=cache.folder, overwrite=True)
+    interp.fit_probes(other, "side", layers=[1]).save(tmp_path / "run/probe")
+    assert (tmp_path / "run/probe/earlier/other-source/probe.csv").read_bytes() == first
+    assert interp.make_report(tmp_path / "run").html.count("Probe for side") == 1
+
+
+def test_other_masks_in_the_same_boxes_change_the_fingerprint(tiny):
+    upper = np.triu(np.ones((256, 256), bool))
+    examples = [interp.Example("a", image=noise(256, 256), regions=[m]) for m in (upper, upper.T)]
+    first, second = (interp.capture(tiny("qwen3_5"), [example]) for example in examples)
+    assert first.region_boxes("a").equal(second.region_boxes("a"))
+    assert first.fingerprint != second.fingerprint
+
+
+def test_a_result_of_release_0_1_outlives_an_added_layer_but_not_an_overwrite(tiny, tmp_path):
+    folder = shutil.copytree(make.DATA / "words", tmp_path / "words")
+    fields = {
+        "title": "Probe for side",
+        "notes": [],
+        "tables": [],
+        "figures": [],
+        "cache": "a hash",
+    }
+    (folder / "probe").mkdir()
+    (folder / "probe/about.json").write_text(json.dumps(fields))
+    interp.capture(interp.load_model(make.DATA / "model"), make.words(), layers=[0], out=folder)
+    assert shown(folder)[0]
+    interp.capture(tiny("qwen2"), make.words(), out=folder, overwrite=True)
+    assert not shown(folder)[0]
