@@ -33,6 +33,8 @@ class Settings(Identity):
 class SiteInfo(TypedDict):
     stack: Literal["decoder", "tower"]
     row_shape: list[int]
+    module: NotRequired[str]
+    """Where a site that the user registered lies."""
 
 
 class Run(TypedDict):
@@ -55,7 +57,7 @@ class Info(TypedDict):
     device: str
     versions: dict[str, str]
     runs: list[Run]
-    """Those that made or changed the cache, oldest first."""
+    """Oldest first: those that changed the cache since it last lost an example."""
 
 
 @dataclass(frozen=True)

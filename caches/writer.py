@@ -59,11 +59,18 @@ class ShardWriter:
 
     def _write(self, blocks: list[Block]) -> None:
         alike: dict[tuple[str, ...], list[Block]] = defaultdict(list)
+        refusal = None
         for block in blocks:
-            block.ready()
-            alike[block.kind, *block.tensors].append(block)
+            try:
+                block.ready()
+            except Exception as error:  # the other blocks are finished work, and are kept
+                refusal = refusal or error
+            else:
+                alike[block.kind, *block.tensors].append(block)
         for parts in alike.values():
             write_shard(self._folder, _joined(parts), self._identity, self._scratch)
+        if refusal:
+            raise refusal
 
 
 def _joined(blocks: list[Block]) -> Block:

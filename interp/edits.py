@@ -8,6 +8,7 @@ token that touches one, in every view of the image).
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, lru_cache
+from math import prod
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -48,7 +49,7 @@ class Affine:
 
     keep: float
     offset: Float[Tensor, "..."]
-    """A number, one row, or a row for each chosen token."""
+    """A number, one row (which may be flattened), or a row for each chosen token."""
     left: Float[Tensor, "width rank"] | None = None
     right: Float[Tensor, "rank width"] | None = None
 
@@ -60,7 +61,11 @@ class Affine:
     def __call__(
         self, rows: Float[Tensor, "token *shape"], chosen: Int64[Tensor, " token"]
     ) -> Float[Tensor, "token *shape"]:
-        offset = self.offset[chosen] if self.offset.ndim == rows.ndim else self.offset
+        offset = self.offset
+        if offset.ndim and offset.numel() == rows.shape[1:].numel():
+            offset = offset.reshape(rows.shape[1:])
+        elif offset.ndim:
+            offset = offset[chosen]
         edited = self.keep * rows + offset.to(rows)
         if self.left is not None and self.right is not None:
             removed = rows.flatten(1) @ self.right.T.to(rows) @ self.left.T.to(rows)
@@ -68,7 +73,7 @@ class Affine:
         return edited
 
     def n_tokens(self, row_shape: tuple[int, ...]) -> int | None:
-        if self.offset.shape in ((), row_shape):
+        if self.offset.shape in ((), row_shape, (prod(row_shape),)):
             return None
         if self.offset.shape[1:] == row_shape:
             return len(self.offset)
@@ -112,7 +117,7 @@ class Edit:
         after = self.change(before, chosen)
         if self.rotation_seed is not None:
             step = (after - before).flatten(1)
-            rotation = _rotation(step.shape[1], self.rotation_seed).to(step)
+            rotation = _rotation(step.shape[1], self.rotation_seed, step.device)
             after = before + (step @ rotation).view(before.shape)
         return after.to(rows.dtype)
 
@@ -169,11 +174,15 @@ def erase(
     eraser: "LeaceEraser",
     *,
     layer: Layer,
-    site: str = "residual",
+    site: str | None = None,
     tokens: Tokens = "all",
     regions: Regions = None,
 ) -> Edit:
-    """Apply a `concept_erasure.LeaceEraser`, such as the one from `fit_eraser`."""
+    """Apply a `concept_erasure.LeaceEraser`, such as the one from `fit_eraser`.
+
+    `site` is by default the one that it was fitted on.
+    """
+    site = site or getattr(eraser, "site", None) or "residual"
     left = eraser.proj_left
     right = eraser.proj_right
     mean_part = 0.0 if eraser.bias is None else left @ (right @ eraser.bias)
@@ -187,9 +196,9 @@ def random_like(edit: Edit, *, seed: int = 0) -> Edit:
 
 
 @lru_cache(2)
-def _rotation(width: int, seed: int) -> Float[Tensor, "width width"]:
+def _rotation(width: int, seed: int, device: torch.device) -> Float[Tensor, "width width"]:
     q, r = torch.linalg.qr(torch.randn(width, width, generator=torch.Generator().manual_seed(seed)))
-    return torch.as_tensor(q * r.diagonal().sign())
+    return torch.as_tensor(q * r.diagonal().sign(), device=device)
 
 
 def _finite(values: ArrayLike | Tensor) -> Float[Tensor, "..."]:

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from probes.errors import ProbeError
+from probes.files import staged
 
 if TYPE_CHECKING:
     from sklearn.linear_model import LogisticRegression, Ridge
@@ -38,8 +39,10 @@ class LinearHead:
     source: dict[str, Any] = field(default_factory=dict, repr=False)
     """Where its training rows came from."""
 
-    def __call__(self, x: Float[Tensor, "row d"]) -> Float[Tensor, "row output"]:
-        """Class probabilities, or a regression's one column of values."""
+    def __call__(self, x: Float[Tensor, "*row d"]) -> Float[Tensor, "*row output"]:
+        """Class probabilities, or a regression's one column of values. Rows may have a shape."""
+        if x.ndim > 2 and x.shape[-1] != self.weight.shape[1]:
+            x = x.flatten(1)
         output = x.to("cpu", torch.float32) @ self.weight.T + self.bias
         if self.classes is None:
             return output
@@ -87,12 +90,11 @@ class LinearHead:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write head.safetensors and head.json."""
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
         tensors = {"weight": self.weight.contiguous(), "bias": self.bias.contiguous()}
         fields = {name: value for name, value in vars(self).items() if name not in tensors}
-        (folder / "head.safetensors").write_bytes(save(tensors))
-        (folder / "head.json").write_text(json.dumps({"version": VERSION, **fields}, indent=1))
+        with staged(folder) as place:
+            (place / "head.safetensors").write_bytes(save(tensors))
+            (place / "head.json").write_text(json.dumps({"version": VERSION, **fields}, indent=1))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:

@@ -67,8 +67,8 @@ class Record:
         return json.dumps(fields).encode() + b"\n"
 
 
-def parse_record(fields: dict[str, Any], manifest: Manifest) -> Record:
-    if manifest.version == 1:
+def parse_record(fields: dict[str, Any], manifest: Manifest | None = None) -> Record:
+    if manifest and manifest.version == 1:
         fields = _from_format_1(fields, manifest)
     if reply := fields["reply"]:
         fields["reply"] = Reply(reply["text"], tuple(reply["token_ids"]), reply["finished"])

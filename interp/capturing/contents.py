@@ -10,7 +10,7 @@ from caches.manifest import SiteInfo
 from interp.capturing.survey import Survey
 from interp.layers import Layer, StackName, Tap, by_depth
 from interp.models.architecture import Architecture
-from interp.models.sites import SITES
+from interp.models.sites import BUILT_IN, SITES
 from interp.rows.info import INFO_TENSORS
 
 _INFO_BYTES = 41
@@ -35,12 +35,12 @@ class Contents:
 
     @classmethod
     def of(cls, architecture: Architecture, layers: Mapping[str, list[Layer]]) -> "Contents":
-        sites = {
-            name: SiteInfo(
-                stack=architecture.site(name).stack, row_shape=list(architecture.row_shape(name))
-            )
-            for name in layers
-        }
+        sites = {}
+        for name in layers:
+            site = architecture.site(name)
+            sites[name] = SiteInfo(stack=site.stack, row_shape=list(architecture.row_shape(name)))
+            if name not in BUILT_IN:
+                sites[name]["module"] = site.description
         return cls(dict(layers), sites)
 
     @classmethod

@@ -23,7 +23,7 @@ from interp.images import ImageSource
 from interp.models.hardware import dtype_name
 from interp.models.loading import Recipe
 from interp.models.model import Model, ModelSettings
-from interp.models.sites import SITES, Site, register_site
+from interp.models.sites import BUILT_IN, SITES, Site, register_site
 
 if TYPE_CHECKING:
     from ray import ObjectRef
@@ -134,7 +134,12 @@ def _start_workers(ray: ModuleType, model: Model, crew: _Crew) -> "list[ActorHan
     recipe = replace(model.recipe, name=name, dtype=dtype_name(model.dtype), device=device)
     needs = {"num_gpus": 1, "num_cpus": 0} if crew.on_gpus else {"num_cpus": crew.n_threads}
     actor = ray.remote(**needs, max_restarts=_RETRIES, max_task_retries=_RETRIES)(_Worker)
-    arguments = recipe, model.settings(), list(SITES.values()), crew.n_threads
+    arguments = (
+        recipe,
+        model.settings(),
+        [SITES[n] for n in SITES.keys() - BUILT_IN],
+        crew.n_threads,
+    )
     return [actor.remote(*arguments) for _ in range(crew.n_workers)]
 
 

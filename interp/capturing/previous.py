@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,21 +27,33 @@ class Previous:
     def has_records(self, records: Sequence[Record]) -> bool:
         return [r.to_line() for r in self.records] == [r.to_line() for r in records]
 
-    def loss(self, records: Sequence[Record]) -> str | None:
-        """What it would lose if these records replaced its own, as the rest of a sentence."""
-        new = {record.id: record for record in records}
-        if gone := [old.id for old in self.records if old.id not in new]:
-            return f"holds {len(gone)} examples that are not among these, such as {gone[0]!r}"
-        changed = [old for old in self.records if not _row_keys(old) <= _row_keys(new[old.id])]
-        if not changed:
-            return None
-        old = changed[0]
-        hashes = zip(CONTENT_PARTS, old.content.split(), new[old.id].content.split(), strict=True)
-        parts = [name for name, before, after in hashes if before != after]
-        return (
-            f"holds other versions of {len(changed)} of these examples: {old.id!r} "
-            f"differs in its {' and '.join(parts) or 'tokens, spans or pooled regions'}"
-        )
+
+def loss(old_records: Sequence[Record], new_records: Sequence[Record]) -> str | None:
+    """What a cache would lose if its records were replaced, as the rest of a sentence."""
+    new = {record.id: record for record in new_records}
+    if gone := [old.id for old in old_records if old.id not in new]:
+        return f"holds {len(gone)} examples that are not among these, such as {gone[0]!r}"
+    changed = [old for old in old_records if _rows_differ(old, new[old.id])]
+    if not changed:
+        return None
+    old = changed[0]
+    hashes = zip(CONTENT_PARTS, old.content.split(), new[old.id].content.split(), strict=True)
+    parts = [name for name, before, after in hashes if before != after]
+    return (
+        f"holds other versions of {len(changed)} of these examples: {old.id!r} "
+        f"differs in its {' and '.join(parts) or 'tokens, spans or pooled regions'}"
+    )
+
+
+def orphaned_records(folder: Path) -> list[Record]:
+    """Those of a cache that has lost its manifest."""
+    if read_manifest(folder):
+        return []
+    for path in folder.glob("examples-*.jsonl"):
+        with suppress(CacheError):
+            lines = read_side_file(folder, path.name).splitlines()
+            return [parse_record(json.loads(line)) for line in lines]
+    return []
 
 
 def previous_cache(folder: Path, identity: Identity) -> Previous | None:
@@ -57,5 +70,6 @@ def previous_cache(folder: Path, identity: Identity) -> Previous | None:
     return Previous(manifest, [parse_record(json.loads(line), manifest) for line in lines])
 
 
-def _row_keys(record: Record) -> set[str]:
-    return {key for key in (record.rows, record.patches) if key}
+def _rows_differ(old: Record, new: Record) -> bool:
+    pairs = [(old.rows, new.rows), (old.patches, new.patches)]
+    return any(before and after and before != after for before, after in pairs)

@@ -16,7 +16,7 @@ from caches.manifest import MANIFEST, SHARDS, Info, Run, Settings
 from caches.shards import shard_paths
 from interp.capturing.contents import Contents, Task
 from interp.capturing.filling import Destination, Progress, annotating, sharing_order
-from interp.capturing.previous import Previous, previous_cache
+from interp.capturing.previous import Previous, loss, orphaned_records, previous_cache
 from interp.capturing.survey import Survey
 from interp.defaults import VERSION
 from interp.encoding.encoder import Encoder
@@ -40,9 +40,7 @@ class Update:
     def apply(self, transaction: Transaction) -> bool:
         """Returns whether the cache is finished, which it is not while other parts are missing."""
         inventory = transaction.inventory()
-        previous = previous_cache(transaction.folder, transaction.identity)
-        if previous and not transaction.overwrite:
-            self._refuse_a_loss(transaction, previous)
+        self._replaceable_cache(transaction, self.contents)
         architecture = self.encoder.model.architecture
         contents = self.contents.with_complete_layers(architecture, self.survey, inventory)
         needs = contents.needs(self.survey)
@@ -55,18 +53,26 @@ class Update:
         _check_space(transaction, n_bytes + transaction.n_bytes_to_copy(inventory, needs))
         self._compute(transaction, tasks, annotations, n_bytes)
         return transaction.finish(
-            needs, lambda shards: self._manifest(transaction, contents, previous, shards)
+            needs, lambda shards: self._manifest(transaction, contents, shards)
         )
 
-    def _refuse_a_loss(self, transaction: Transaction, previous: Previous) -> None:
+    def _replaceable_cache(self, transaction: Transaction, contents: Contents) -> Previous | None:
+        """The folder's cache as it is now. Without overwrite, it must lose nothing by this run."""
         folder = transaction.folder
-        if loss := previous.loss(self.survey.records):
+        previous = previous_cache(folder, transaction.identity)
+        if transaction.overwrite:
+            return previous
+        old_records = previous.records if previous else orphaned_records(folder)
+        if finding := loss(old_records, self.survey.records):
             raise CacheError(
-                f"{folder} {loss}. Choose another folder, or overwrite, which keeps what is "
+                f"{folder} {finding}. Choose another folder, or overwrite, which keeps what is "
                 "unchanged."
             )
-        if self.contents.together_with(Contents.held_by(previous.manifest)) != self.contents:
+        if previous is None:
+            return None
+        if contents.together_with(Contents.held_by(previous.manifest)) != contents:
             raise CacheError(f"Another run has just added layers to {folder}. Run this one again.")
+        return previous
 
     def _keys_of_this_part(self) -> list[str]:
         """In the order that keeps shared prefixes together."""
@@ -104,9 +110,10 @@ class Update:
         self,
         transaction: Transaction,
         contents: Contents,
-        previous: Previous | None,
         shards: dict[str, int],
     ) -> Manifest:
+        # Asked again, since other parts may have finished another cache in the meantime.
+        previous = self._replaceable_cache(transaction, contents)
         records = b"".join(record.to_line() for record in self.survey.records)
         token_ids = sorted(self.survey.token_ids)
         vocabulary = dict(zip(token_ids, self.encoder.token_texts(token_ids), strict=True))
@@ -131,6 +138,8 @@ class Update:
         run = Run(command=self.command, interp=VERSION)
         if previous and previous.shares_examples_with(self.survey.records):
             info = previous.manifest.info.copy()
+            if loss(previous.records, self.survey.records):
+                info["runs"] = []  # a command may hold the prompt of an example that is removed
             if run not in info["runs"][-1:]:
                 info["runs"] = [*info["runs"], run]
             return info

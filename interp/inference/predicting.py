@@ -20,6 +20,7 @@ from interp.probing.gating import EarlyExit
 from interp.probing.heads import Head
 from interp.rows.pooling import pool_examples
 from interp.text import Label
+from interp.tracing.decoding import check_finite
 from interp.tracing.requests import Request, n_needed
 from interp.tracing.run import Runner
 
@@ -63,9 +64,13 @@ class Predictor:
         self._runner = Runner(Encoder(model))
         self._keep_warm = keep_warm and self._runner.engine.on_tree
         self._warm = WarmPrefix(self._runner)
+        self._parameters = list(model.loaded().parameters())
+        self._n_writes = self._count_writes()
 
     def __call__(self, examples: Inputs) -> pd.DataFrame:
         """A line for each example: id, prediction, confidence, exit layer, blocks that ran."""
+        if self._count_writes() != self._n_writes:
+            raise InputError("The model's weights have changed since this Predictor was made.")
         given = read_examples([examples] if isinstance(examples, str) else examples)
         encoder = self._runner.encoder
         jobs = list(make_jobs(encoder, self._selection, given, "decoder"))
@@ -94,8 +99,7 @@ class Predictor:
             undecided = self._run_to(tap, undecided, start)
             blocks = [*blocks, *self._runner.blocks_run(tap, start=start)]
             now = head(torch.stack([self._features(example, head) for example in undecided]))
-            if not now.isfinite().all():
-                raise InputError("The activations are not finite. Use float32 or bfloat16.")
+            check_finite(now)
             exits = self.policy.gate.accepts(number, now, before) | (head is heads[-1])
             staying = []
             for example, probabilities, leaves in zip(undecided, now, exits.tolist(), strict=True):
@@ -109,6 +113,10 @@ class Predictor:
             before = now[~exits]
             start = depth(head.layer, self.model.n_layers)
         return predictions
+
+    def _count_writes(self) -> int:
+        """PyTorch counts changes in place, as by training or `load_state_dict`."""
+        return sum(parameter._version for parameter in self._parameters)
 
     def _first_head(self) -> int:
         """The first whose answer the gate looks at."""

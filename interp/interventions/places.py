@@ -35,7 +35,7 @@ def find_places(
 ) -> dict[Place, Positions]:
     """Each place, and its tokens in this prompt."""
     if isinstance(over, str) and over == "tokens":
-        return {Place("token", at): np.array([at]) for at in range(len(prompt.ids))}
+        return {Place("token", n): np.array([n]) for n in range(len(prompt.ids))}
     with about(prompt.example.title):
         places = {}
         for name in _names(prompt, over):

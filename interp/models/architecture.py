@@ -80,7 +80,10 @@ class Architecture:
 
     def row_shape(self, site_name: str) -> tuple[int, ...]:
         site = self.site(site_name)
-        return tuple(site.row_shape(self.stack(site.stack).config))
+        try:
+            return tuple(site.row_shape(self.stack(site.stack).config))
+        except AttributeError as error:
+            raise InputError(f"The row_shape of the site {site_name!r} fails: {error}.") from error
 
     def blocks(self, module: PreTrainedModel, stack: StackName = "decoder") -> nn.ModuleList:
         """A stack's blocks in the loaded model."""

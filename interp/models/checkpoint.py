@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub.constants import HF_ASSETS_CACHE
 
@@ -13,6 +14,25 @@ from interp.text import Json
 
 _NOT_BEHAVIOUR = ("_name_or_path", "transformers_version", "dtype", "use_cache", "architectures")
 _SHA256_LENGTH = 64
+
+
+class FileState(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+
+
+def file_state(file: Path) -> FileState:
+    stat = file.stat()
+    return FileState(stat.st_ino, stat.st_size, stat.st_mtime_ns)
+
+
+def was_rewritten(file: Path, before: FileState) -> bool:
+    """Whether that very file has been written since. Removing or replacing it leaves it whole."""
+    if not file.exists():
+        return False
+    now = file_state(file)
+    return now.inode == before.inode and now != before
 
 
 def weight_files(folder: Path, fetch: Callable[[str], object] = lambda name: None) -> list[Path]:

@@ -12,10 +12,17 @@ from typing import TYPE_CHECKING, TypedDict
 import torch
 import transformers
 
+from caches import digest
 from interp.errors import InputError
 from interp.models import weights
 from interp.models.architecture import architecture_of, is_causal_decoder
-from interp.models.checkpoint import checkpoint_id, weight_files
+from interp.models.checkpoint import (
+    FileState,
+    checkpoint_id,
+    file_state,
+    was_rewritten,
+    weight_files,
+)
 from interp.models.hardware import choose_device, choose_dtype, dtype_name
 from interp.models.loading import (
     DeviceMap,
@@ -57,7 +64,8 @@ class Model:
         self._exposed = module is not None
         """Whether the user has had the weights in hand, and so may have changed them."""
         self._id_as_loaded = ""
-        self._structure_as_loaded = ""
+        self._structure_as_loaded = "" if module is None else weights.structure_id(module)
+        self._file_states: dict[Path, FileState] = {}
         with loading(self.name):
             if module is None:
                 self.folder = checkpoint_folder(recipe)
@@ -126,6 +134,8 @@ class Model:
         is_random = self.recipe.random_seed is not None
         if not is_random:
             self._recipe_id()  # now, while the files are the ones that are about to be read
+            assert self.folder
+            self._file_states = {file: file_state(file) for file in weight_files(self.folder)}
         with loading(self.name):
             module = load_module(
                 self.recipe, self.config, sees=self.sees, dtype=self.dtype, device=self.device
@@ -144,24 +154,30 @@ class Model:
 
     def weights_id(self) -> str:
         """A hash of the weights and the configuration, as they are now."""
-        return self._recipe_id() if self.reloadable else weights.tensors_id(self.loaded())
+        if self.reloadable:
+            return self._recipe_id()
+        tensors = weights.tensors_id(self.loaded())
+        structure = weights.structure_id(self.loaded())
+        return tensors if structure == self._structure_as_loaded else digest(tensors, structure)
 
     @property
     def reloadable(self) -> bool:
         """Whether the recipe gives these very weights."""
         if self.folder is None:
             return False
+        # Weights may be mapped from their files, and then change when those are written in place.
+        if any(was_rewritten(file, state) for file, state in self._file_states.items()):
+            return False
         if not self._exposed:
             return True
         module = self.loaded()
+        if weights.structure_id(module) != self._structure_as_loaded:
+            return False
         if self.recipe.random_seed is not None:
             return weights.tensors_id(module) == self._id_as_loaded
         try:
-            return (
-                weights.structure_id(module) == self._structure_as_loaded
-                and checkpoint_id(self.folder) == self._id_as_loaded
-                and weights.equals_files(module, weight_files(self.folder))
-            )
+            same_files = checkpoint_id(self.folder) == self._id_as_loaded
+            return same_files and weights.equals_files(module, weight_files(self.folder))
         except OSError:  # the checkpoint has been removed since
             return False
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from torch import nn
 
@@ -30,6 +30,9 @@ class Site:
     """The input or output of one module in every block, or the stream between the blocks.
 
     A stream has a layer before each block and one after the last. Elsewhere layer k is block k.
+    `path` leads from a block to the module, as "mlp.down_proj" does, and `side` is "input" or
+    "output". Where a module takes or returns several values, the site is the first. `row_shape`
+    gives, from the stack's configuration, the shape of one token's values.
     """
 
     name: str
@@ -39,6 +42,14 @@ class Site:
     row_shape: Callable[[PreTrainedConfig], tuple[int, ...]] = stream_shape
     """From the configuration of its stack: the shape that one token's values are given."""
     stack: StackName = "decoder"
+
+    def __post_init__(self) -> None:
+        if self.side not in get_args(Side):
+            raise InputError(f"A site's side is 'input' or 'output', not {self.side!r}.")
+
+    @property
+    def description(self) -> str:
+        return f"{self.side} of {getattr(self.path, '__qualname__', self.path)}"
 
     @property
     def is_stream(self) -> bool:
@@ -82,15 +93,17 @@ def _first_child(block: nn.Module, names: tuple[str, ...], site: str) -> str:
     return present[0]
 
 
-SITES: dict[str, Site] = {}
+SITES = {
+    "residual": Site("residual", None),
+    "attention": Site("attention", _attention_path),
+    "mlp": Site("mlp", _mlp_path),
+    "vision": Site("vision", None, stack="tower"),
+}
+BUILT_IN = frozenset(SITES)
 
 
 def register_site(site: Site) -> None:
-    """Let the site's name be used wherever a site is asked for. Caches know it by that name."""
+    """Let the site's name be used wherever a site is asked for."""
+    if site.name in BUILT_IN:
+        raise InputError(f"{site.name!r} is a built-in site. Give yours another name.")
     SITES[site.name] = site
-
-
-register_site(Site("residual", None))
-register_site(Site("attention", _attention_path))
-register_site(Site("mlp", _mlp_path))
-register_site(Site("vision", None, stack="tower"))

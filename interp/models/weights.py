@@ -27,8 +27,28 @@ def tensors_id(module: PreTrainedModel) -> str:
 
 
 def structure_id(module: PreTrainedModel) -> str:
-    """A hash of everything but the tensors' values."""
-    return digest(list(module.state_dict()), switches(module))
+    """A hash of what `tensors_id` leaves out: its modules, and buffers that are never saved."""
+    saved = module.state_dict().keys()
+    unsaved = [buffer for name, buffer in module.named_buffers() if name not in saved]
+    return digest(list(saved), switches(module), parts(module), *unsaved)
+
+
+def parts(module: PreTrainedModel) -> list[Json]:
+    """Each module's class and plain settings, and any `forward` put in place of its own."""
+    described: list[Json] = []
+    for part in module.modules():
+        attributes = vars(part)
+        settings = [
+            f"{name}={value}"
+            for name, value in attributes.items()
+            if type(value) in (int, float, bool, str) and name[0] != "_" and name != "training"
+        ]
+        is_wrapped = "__nnsight__" in attributes or "_hf_hook" in attributes
+        if "forward" in attributes and not is_wrapped:
+            code = getattr(attributes["forward"], "__code__", None)
+            settings.append(repr((code.co_code, code.co_consts) if code else attributes["forward"]))
+        described.append([type(part).__qualname__, *settings])
+    return described
 
 
 def switches(module: PreTrainedModel) -> list[Json]:

@@ -23,7 +23,9 @@ def fit_eraser(cache: Cache, target: str, *, layer: Layer) -> "LeaceEraser":
     That holds exactly on these rows, and on others as far as they are alike. It is applied with
     `edits.erase`.
     """
-    from concept_erasure import LeaceFitter
+    from concept_erasure import LeaceFitter  # slow to import
+
+    from interp.probing.erasers import Eraser
 
     rows = targets.labelled(cache, target, pool=None)
     y = targets.encode(rows.values, targets.find_classes(rows, "auto")).double()
@@ -34,7 +36,7 @@ def fit_eraser(cache: Cache, target: str, *, layer: Layer) -> "LeaceEraser":
         (x,) = batch.x
         if len(x):
             fitter.update(x.double(), y[batch.rows])
-    return fitter.eraser
+    return Eraser(**vars(fitter.eraser), site=cache.site)
 
 
 def mean_difference(

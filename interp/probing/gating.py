@@ -17,6 +17,7 @@ from interp.probing.result import Probes
 from interp.probing.splits import check_apart
 from interp.rows.spec import RowSpec
 from probes import Certificate, Gate, Readouts, certify
+from probes.files import staged
 
 VERSION = 1
 
@@ -41,15 +42,16 @@ class EarlyExit:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write gate.json, and a folder for each head."""
-        for number, head in enumerate(self.heads):
-            head.save(Path(folder, f"head-{number}"))
         fields = {
             "version": VERSION,
             "n_heads": len(self.heads),
             "gate": asdict(self.gate),
             "certificate": asdict(self.certificate) if self.certificate else None,
         }
-        Path(folder, "gate.json").write_text(json.dumps(fields, indent=1))
+        with staged(folder) as place:
+            for number, head in enumerate(self.heads):
+                head.save(place / f"head-{number}")
+            (place / "gate.json").write_text(json.dumps(fields, indent=1))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "EarlyExit":

@@ -19,7 +19,7 @@ from interp.errors import InputError
 from interp.layers import FINAL, StackName, Tap
 from interp.models.architecture import architecture_of
 from interp.models.model import Model
-from interp.models.weights import switches
+from interp.models.weights import parts, switches
 from interp.text import Json
 from interp.tracing.activations import Activations
 from interp.tracing.calls import Calls, watch_calls
@@ -203,6 +203,7 @@ class _ModelState:
 
     part_ids: list[int]
     switches: list[Json]
+    parts: list[Json]
     shares_prefixes: bool
 
 
@@ -213,7 +214,9 @@ def engine_of(model: Model) -> Engine:
     """The model's engine, made anew if anything but the values of its tensors has changed."""
     module = model.loaded()
     part_ids = [id(part) for part in shared_parts(module)]
-    state = _ModelState(part_ids, switches(module), model.architecture.shares_prefixes)
+    state = _ModelState(
+        part_ids, switches(module), parts(module), model.architecture.shares_prefixes
+    )
     known_state, engine = _ENGINES.get(model, (None, None))
     if engine is None or known_state != state:
         is_offloaded = any(tensor.is_meta for tensor in module.parameters())

@@ -66,11 +66,10 @@ class TreeRecurrence:
 
 
 def _lines(branches: Sequence[Branch], forks: set[int]) -> Iterator[_Line]:
-    fork_nodes = np.fromiter(forks, np.int64)
     depth_after = {ROOT: 0}
     for branch in branches:
         parent = branch.parent
-        cuts = np.flatnonzero(np.isin(branch.new[:-1], fork_nodes)) + 1
+        cuts = [n for n, node in enumerate(branch.new[:-1].tolist(), 1) if node in forks]
         for nodes in np.split(branch.new, cuts):
             depth = depth_after.get(parent, 1)  # a parent from an earlier pass is ready at once
             yield _Line(parent, nodes, depth)

@@ -18,6 +18,7 @@ import torch
 import interp
 from caches import writer
 from interp.models.loading import Recipe
+from tests.format1 import make
 from tests.reference import MANY, assert_same_cache, files
 
 OLD = {"examples": MANY[:30], "tokens": "all", "layers": [1, 2]}
@@ -230,3 +231,13 @@ def test_readers_are_served_throughout_an_append(tiny, old, new, tmp_path, monke
     ended.set()
     reader.join()
     assert {30, 40, 50} <= set(outcomes) <= {30, 40, 50, 60}
+
+
+def test_a_head_or_gate_that_cannot_be_saved_leaves_the_earlier_one(tmp_path):
+    folder = shutil.copytree(make.DATA / "gate", tmp_path / "gate")
+    policy = interp.EarlyExit.load(folder)
+    before = files(folder)
+    for saved, place in ((policy, folder), (policy.heads[1], folder / "head-0")):
+        with pytest.raises(ValueError, match="Could not write"), files_of_at_most(400):
+            saved.save(place)
+    assert files(folder) == before

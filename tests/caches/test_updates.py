@@ -6,9 +6,11 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors import safe_open
 
 import interp
+from caches import Transaction
 from interp.models.loading import Recipe
 from tests.reference import MANY, assert_same_cache, files, image_examples, noise
 
@@ -126,6 +128,9 @@ def test_a_lost_manifest_is_rebuilt_from_the_shards(tiny, checkpoint, tmp_path, 
         interp.open_cache(folder)
     with pytest.raises(interp.CacheError, match=r"different tokens \(was image, now last\)"):
         interp.capture(bfloat16, examples, tokens="last", out=folder)
+    if loss != "no records":
+        with pytest.raises(interp.CacheError, match="2 examples that are not among these"):
+            interp.capture(bfloat16, examples[:2], out=folder)
     unloaded = interp.Model(Recipe(str(checkpoint("qwen3_5"))))
     cache = interp.capture(unloaded, examples, layers=[2], out=folder)
     assert unloaded._module is None and cache.settings["dtype"] == "bfloat16"
@@ -168,3 +173,32 @@ def test_a_folder_that_cannot_be_written_is_named_and_chmod_may_fail(tiny, tmp_p
     with pytest.raises(interp.CacheError, match=r"Could not write to .*not permitted"):
         interp.capture(tiny("qwen2"), MANY[:3], out=tmp_path)
     assert json.loads((tmp_path / "manifest.json").read_text())["n_examples"] == 2
+
+
+def test_a_slow_part_does_not_undo_a_cache_that_was_finished_meanwhile(tiny, tmp_path, monkeypatch):
+    finish = Transaction.finish
+
+    def after_another_run(self, *arguments):
+        monkeypatch.setattr(Transaction, "finish", finish)
+        interp.capture(tiny("qwen2"), MANY[:10], out=tmp_path, shard=(0, 1))
+        return finish(self, *arguments)
+
+    monkeypatch.setattr(Transaction, "finish", after_another_run)
+    with pytest.raises(interp.CacheError, match="6 examples that are not among these"):
+        interp.capture(tiny("qwen2"), MANY[:4], out=tmp_path, shard=(0, 2))
+    assert len(interp.open_cache(tmp_path)) == 10
+
+
+def test_the_command_of_a_removed_example_goes_with_it(tiny, tmp_path):
+    interp.capture(tiny("qwen2"), MANY[:3], out=tmp_path, command="--prompt secret")
+    interp.capture(tiny("qwen2"), MANY[:2], out=tmp_path, overwrite=True)
+    assert "secret" not in (tmp_path / "manifest.json").read_text()
+
+
+def test_a_nan_loses_only_the_rows_of_its_own_pass(tiny, tmp_path, n_tokens_run):
+    overflow = [interp.edits.add(torch.full((64,), 3e38), layer=0)] * 2
+    with pytest.raises(interp.InputError, match="not finite"):
+        interp.capture(tiny("qwen2"), MANY, edits={"50": overflow}, out=tmp_path)
+    n_tokens_run.clear()
+    interp.capture(tiny("qwen2"), MANY, out=tmp_path)
+    assert 0 < sum(n_tokens_run) < 1200

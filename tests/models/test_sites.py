@@ -73,6 +73,12 @@ def test_it_is_pooled_onto_regions_and_analysed(tiny):
     assert interp.layer_cka(cache).loc[2, 2] == pytest.approx(1)
     assert interp.fit_probes(cache, "kind", baselines=False).best.weight.shape == (2, N_HEADS * 16)
     assert interp.mean_difference(cache, "kind", "a", "b", layer=2).shape == (N_HEADS, 16)
+    head = interp.fit_probes(cache, "kind", baselines=False).best
+    assert head(cache.regions("1", 2)).allclose(head(expected.flatten(1)), atol=1e-3)
+    eraser = interp.fit_eraser(cache, "kind", layer=2)
+    edit = interp.edits.erase(eraser, layer=2)
+    erased = interp.capture(model, examples, site="heads", layers=[2], edits=edit)
+    assert error(erased.vectors(2).flatten(1), eraser(cache.vectors(2).flatten(1).double())) < 1e-3
     assert "Explorer" in interp.make_report(cache).html
 
 
@@ -102,13 +108,18 @@ def test_it_is_edited(tiny, family):
 def test_a_wrong_shape_or_path_is_refused(tiny, tmp_path):
     model = tiny("qwen2")
     interp.capture(model, ["Hi"], site="heads", out=tmp_path)
-    with pytest.raises(interp.InputError, match=r"shape \[64\], but a row there has .* \[4, 16\]"):
-        interp.capture(model, ["Hi"], edits=interp.edits.add(torch.ones(64), layer=0, site="heads"))
+    with pytest.raises(interp.InputError, match=r"shape \[32\], but a row there has .* \[4, 16\]"):
+        interp.capture(model, ["Hi"], edits=interp.edits.add(torch.ones(32), layer=0, site="heads"))
     register_site(Site("heads", projection, "input", lambda config: (N_HEADS, 8)))
     with pytest.raises(interp.InputError, match=r"not a row of shape \[4, 8\]"):
         interp.capture(model, ["Hi"], site="heads")
     with pytest.raises(interp.CacheError, match="site of that name is now"):
         interp.capture(model, ["Hi"], site="heads", out=tmp_path)
+    register_site(Site("heads", projection, "output", lambda config: (N_HEADS, 16)))
+    with pytest.raises(interp.CacheError, match="site of that name is now"):
+        interp.capture(model, ["Hi"], site="heads", out=tmp_path, overwrite=True)
+    with pytest.raises(interp.InputError, match="built-in site"):
+        register_site(Site("mlp", "mlp.up_proj"))
     register_site(Site("heads", "attn.out"))
     with pytest.raises(interp.InputError, match=r"no module 'attn.out'"):
         interp.capture(model, ["Hi"], site="heads")

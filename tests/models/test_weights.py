@@ -7,7 +7,8 @@ import torch
 
 import interp
 from interp.models import weights
-from tests.reference import MANY, error
+from tests import checkpoints
+from tests.reference import MANY, error, plain_layers
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "gpt_neox", "qwen3_5", "llava", "gemma3"])
@@ -61,3 +62,38 @@ def test_switching_an_adapter_off_changes_the_identity_and_the_numbers(checkpoin
     adapter.disable_adapters = True
     off = interp.capture(model, MANY[:1])
     assert on.settings != off.settings and error(on.vectors(1), off.vectors(1)) > 0.01
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda inner: setattr(inner.layers[0].mlp, "act_fn", torch.nn.ReLU()),
+        lambda inner: setattr(inner.layers[0].mlp, "forward", lambda x: x),
+        lambda inner: setattr(inner.layers[0].self_attn, "scaling", 2.0),
+        lambda inner: inner.rotary_emb.inv_freq.mul_(3),
+    ],
+)
+def test_a_change_to_no_saved_tensor_changes_the_identity_and_the_rows(checkpoint, change):
+    model = interp.load_model(checkpoint("qwen2"))
+    before = interp.capture(model, MANY[:1])
+    change(model.module.model)
+    after = interp.capture(model, MANY[:1])
+    assert before.settings["weights"] != after.settings["weights"]
+    expected = plain_layers(model, interp.Example("0", MANY[0]))[0][4][-1:]
+    assert error(after.vectors(4), expected) < 1e-4 < 0.01 < error(before.vectors(4), expected)
+
+
+def test_tracing_the_model_yourself_keeps_its_identity(checkpoint):
+    model = interp.load_model(checkpoint("qwen2"))
+    before = model.weights_id()
+    with model.nnsight.trace(torch.tensor([[1, 2]]), output_hidden_states=True):
+        model.nnsight.model.layers[1].output.save()
+    assert model.weights_id() == before
+
+
+def test_a_checkpoint_written_in_place_cannot_change_rows_under_one_identity(checkpoint, tmp_path):
+    model = interp.load_model(shutil.copytree(checkpoint("qwen2"), tmp_path / "model"))
+    before = interp.capture(model, MANY[:1])
+    other = checkpoints.write("qwen2", tmp_path / "other", seed=1)
+    shutil.copyfile(other / "model.safetensors", tmp_path / "model/model.safetensors")
+    assert model.weights_id() != before.settings["weights"]

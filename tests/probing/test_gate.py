@@ -139,5 +139,9 @@ def test_a_certified_gate_really_stops_and_survives_saving(tiny, tmp_path):
     assert blocks == [0, 1] and ran == [(0, n_own), (1, n_own)]
     with pytest.raises(interp.InputError, match="differs in its weights"):
         interp.Predictor(tiny("llama"), policy)
+    with torch.no_grad():
+        plain_blocks(model)[0].mlp.up_proj.weight.mul_(1)
+    with pytest.raises(interp.InputError, match="weights have changed"):
+        predict(examples[0])
     with pytest.raises(interp.InputError, match="would leak"):
         interp.certify_gate(fitted, train)
