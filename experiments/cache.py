@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 import interp
-from experiments._options import InputOptions, ModelOptions
+from experiments._input_options import InputOptions
+from experiments._options import ModelOptions
 from interp.cli import command_line, run_command, words
 from interp.defaults import IMAGE_MODEL, RUN, TEXT_MODEL
 from interp.errors import InputError

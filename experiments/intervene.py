@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Literal
 from tyro.conf import Positional
 
 import interp
-from experiments._options import InputOptions, ModelOptions
+from experiments._input_options import InputOptions
+from experiments._options import ModelOptions
 from interp.cli import run_command, words
 from interp.defaults import IMAGE_MODEL, TEXT_MODEL
 from interp.errors import InputError, listed

@@ -18,6 +18,7 @@ Part = str | tuple[int, int] | None
 """One piece of a span: a phrase, a (start, end) in characters, or None where it is absent."""
 SELECTIONS = ("image", "last", "all", "response")
 """The built-in choices of tokens."""
+_TEXT_FIELDS = ("prompt", "system", "image", "messages", "prefill", "tools")
 _MAPPINGS = (dict, Mapping)
 """`isinstance` finds a dict several times faster by its own class than by `Mapping`."""
 
@@ -85,6 +86,18 @@ class Example:
     chat: bool = True
     """False gives the model the bare text, without its chat template."""
     thinking: bool = False
+    prefill: str | None = None
+    """The beginning of the assistant's turn, which is left open for the model to continue."""
+    tools: Sequence[Mapping[str, object]] | None = None
+    """JSON schemas of the functions that the model may call, for its chat template."""
+    bos: bool | None = None
+    """Whether it begins with the BOS token. None leaves that to the template and the tokenizer."""
+    date: str | None = None
+    """As YYYY-MM-DD: today's date, for a template that asks for it. By default a fixed one."""
+    token_ids: Sequence[int] | None = field(default=None, repr=False)
+    """The exact tokens, in place of any text. No template is applied."""
+    token_labels: Mapping[str, Sequence[Json]] = field(default_factory=dict, repr=False)
+    """A value for each token, for each chosen token, or for each part of the chosen span."""
     reply: Reply | None = None
     """Set by `generate`, and replayed token for token by `capture`."""
     origin: str | None = field(default=None, repr=False)
@@ -142,7 +155,11 @@ class Example:
         return replace(self, messages=turns)
 
     def _check_content(self) -> None:
-        if self.messages is None:
+        if self.token_ids is not None:
+            given = [name for name in _TEXT_FIELDS if getattr(self, name) is not None]
+            if given:
+                raise InputError(f"Its token_ids are its whole input, so it takes no {given[0]}.")
+        elif self.messages is None:
             if not self.prompt and self.image is None:
                 raise InputError("It is empty. Give it a prompt, an image or messages.")
         elif self.prompt is not None or self.system is not None or self.image is not None:
@@ -154,6 +171,8 @@ class Example:
             "group": None if self.group is None else str(self.group),
             "regions": _checked_regions(self.regions),
             "region_images": _as_json(self.region_images),
+            "token_ids": _checked_token_ids(self.token_ids),
+            "token_labels": _as_json(dict(self.token_labels)),
             "labels": _as_json(dict(self.labels)),
             "region_labels": _as_json(dict(self.region_labels)),
         }
@@ -173,6 +192,16 @@ class Example:
                 raise InputError(f"It has {n_images} images: give each region's in region_images.")
         elif len(self.region_images) != n_regions or set(self.region_images) - set(range(n_images)):
             raise InputError(f"region_images must list {n_regions} numbers below {n_images}.")
+
+
+def _checked_token_ids(token_ids: Sequence[int] | None) -> tuple[int, ...] | None:
+    if token_ids is None:
+        return None
+    values = _as_json(token_ids)
+    ids = [id for id in values if type(id) is int and id >= 0] if isinstance(values, list) else []
+    if not ids or ids != values:
+        raise InputError(f"Its token_ids must be a list of token numbers, not {token_ids!r:.60}.")
+    return tuple(ids)
 
 
 def _checked_regions(regions: RegionsLike | None) -> Boxes | Masks | LazyMasks | None:
