@@ -58,7 +58,7 @@ class Options(InputOptions, ModelOptions):
 
 
 def run(options: Options) -> None:
-    if options.inputs == "mazes" and options.method in ("patch", "ablate", "lens"):
+    if options.is_mazes and options.method in ("patch", "ablate", "lens"):
         (maze,) = interp.mazes.graded(1, size=options.maze_size, seed=options.seed)
         wall, floor, answers = interp.mazes.pair(maze)
         examples = [wall, floor]
@@ -66,11 +66,10 @@ def run(options: Options) -> None:
     else:
         examples = list(options.examples())
     default = IMAGE_MODEL if any(example.images for example in examples) else TEXT_MODEL
-    model = options.open_model(default, for_mazes=options.inputs == "mazes")
+    model = options.open_model(default, for_mazes=options.is_mazes)
     methods = {"patch": _patch, "ablate": _ablate, "erase": _erase, "steer": _steer, "lens": _lens}
     result = methods[options.method](options, model, examples)
-    inputs = [options.inputs] if Path(options.inputs).is_file() else []
-    out = result.save(options.out or f"runs/intervene-{options.method}", inputs=inputs)
+    out = result.save(options.out or f"runs/intervene-{options.method}", inputs=options.files())
     print(f"{result}\n\nThe results are in {out}")
 
 

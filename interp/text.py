@@ -1,7 +1,7 @@
 """Reading users' text files."""
 
 import json
-import re
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -24,7 +24,25 @@ class Row(NamedTuple):
 
 def plain_name(name: object) -> str:
     """A column's name without what people vary: letter case and spaces."""
-    return re.sub(r"\s+", "_", str(name).strip().lower())
+    return "_".join(str(name).lower().split())
+
+
+def check_text(field: str, text: str) -> None:
+    """Refuse a lone surrogate, which JSON can hold but no tokenizer or file takes."""
+    if text.isascii():
+        return
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"There is half a character in its {field}, {text[error.start]!a} at position "
+            f"{error.start}, as when an emoji is cut in two. Remove it."
+        ) from None
+
+
+def is_file(name: str | os.PathLike[str]) -> bool:
+    """False too for text that is too long to be a path, where `Path.is_file` raises."""
+    return os.path.isfile(name)  # noqa: PTH113
 
 
 def read_text(path: Path) -> str:

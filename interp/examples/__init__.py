@@ -1,17 +1,13 @@
 """An example: what the model is shown, and what is known about it."""
 
-import json
-import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Literal, TypedDict, TypeGuard, final
-
-from PIL import Image
 
 from interp.errors import InputError, about, listed
-from interp.geometry import Boxes, LazyMasks, Masks, RegionsLike, as_regions
-from interp.images import ImageSource
+from interp.examples import values
+from interp.examples.messages import ContentPart, Turn, as_turns
+from interp.geometry import RegionsLike
+from interp.images import ImageSource, as_image_source, is_embedded
 from interp.text import Json
 
 Part = str | tuple[int, int] | None
@@ -19,36 +15,34 @@ Part = str | tuple[int, int] | None
 SELECTIONS = ("image", "last", "all", "response")
 """The built-in choices of tokens."""
 _TEXT_FIELDS = ("prompt", "system", "image", "messages", "prefill", "tools")
-_MAPPINGS = (dict, Mapping)
-"""`isinstance` finds a dict several times faster by its own class than by `Mapping`."""
 
-
-# `final` lets a type checker tell the two kinds of part apart by `"text" in part`.
-@final
-class TextPart(TypedDict):
-    type: Literal["text"]
-    text: str
-
-
-@final
-class ImagePart(TypedDict):
-    type: Literal["image"]
-    image: ImageSource
-
-
-ContentPart = TextPart | ImagePart
-
-
-class Turn(TypedDict):
-    """A checked message. Any other keys of the message stay, for the chat template."""
-
-    role: str
-    content: list[ContentPart]
-
-
-class _Message(TypedDict):
-    role: str
-    content: object
+_Check = Callable[[str, object], object]
+"""Takes a field's name and value, and gives the value to keep."""
+_OPTIONAL_FIELDS: dict[str, _Check] = {
+    "prompt": values.as_text,
+    "system": values.as_text,
+    "image": lambda name, image: as_image_source(image, name),
+    "regions": values.as_checked_regions,
+    "region_images": values.as_indices,
+    "group": values.as_name,
+    "prefill": values.as_text,
+    "tools": values.as_tools,
+    "bos": values.as_switch,
+    "date": values.as_date,
+    "token_ids": values.as_token_ids,
+    "origin": values.as_text,
+}
+_OTHER_FIELDS: dict[str, _Check] = {
+    "id": values.as_name,
+    "chat": values.as_switch,
+    "thinking": values.as_switch,
+}
+_DICT_FIELDS: dict[str, _Check] = {
+    "labels": values.as_labels,
+    "region_labels": values.as_label_lists,
+    "token_labels": values.as_label_lists,
+    "spans": values.as_spans,
+}
 
 
 @dataclass(frozen=True)
@@ -72,7 +66,7 @@ class Example:
     system: str | None = None
     image: ImageSource | None = None
     messages: Sequence[Mapping[str, object]] | None = None
-    """Chat turns in transformers' form, with text and any number of images in any order."""
+    """Chat turns in transformers', OpenAI's or ShareGPT's form, with any number of images."""
     regions: RegionsLike | None = field(default=None, repr=False)
     """Boxes [region, 4] or masks [region, height, width]."""
     region_labels: Mapping[str, Sequence[Json]] = field(default_factory=dict, repr=False)
@@ -104,14 +98,18 @@ class Example:
     """The file and row that it was read from, for error messages."""
 
     def __post_init__(self) -> None:
-        with about(self.title):
-            if self.id is None or self.id == "":
-                raise InputError("It needs an id.")
-            self._check_content()
+        try:
             self._normalise()
-            self._check_regions()
-            if taken := set(self.spans) & set(SELECTIONS):
-                raise InputError(f"The span name {listed(taken)} is a built-in one. Rename it.")
+            self._check_content()
+            images = self.images  # which also checks the messages
+            self._check_regions(len(images))
+            if self.spans and (taken := set(self.spans) & set(SELECTIONS)):
+                raise InputError(f"In its spans, {listed(taken)} is a built-in name. Rename it.")
+        except InputError:
+            with about(self.title):  # entered only now, since it costs as much as the checks
+                raise
+        if self.messages is not None and any(map(is_embedded, images)):
+            object.__setattr__(self, "messages", self.turns)  # so that each is decoded once
 
     @property
     def title(self) -> str:
@@ -123,17 +121,15 @@ class Example:
     def turns(self) -> list[Turn]:
         """The conversation, with every turn's content a list of parts. It is a new copy."""
         if self.messages is not None:
-            if not isinstance(self.messages, list | tuple) or not self.messages:
-                raise InputError('messages must be a list of {"role": ..., "content": ...}.')
-            return [_turn(message) for message in self.messages]
-        turns = []
+            return as_turns(self.messages)
+        turns: list[Turn] = []
         if self.system:
-            turns.append(_turn({"role": "system", "content": self.system}))
-        content = []
+            turns.append({"role": "system", "content": [{"type": "text", "text": self.system}]})
+        content: list[ContentPart] = []
         if self.image is not None:
-            content.append(_content_part({"type": "image", "image": self.image}))
+            content.append({"type": "image", "image": self.image})
         if self.prompt:
-            content.append(_content_part({"type": "text", "text": self.prompt}))
+            content.append({"type": "text", "text": self.prompt})
         turns.append({"role": "user", "content": content})
         return turns
 
@@ -166,95 +162,27 @@ class Example:
             raise InputError("Give either messages, or prompt, system and image, not both.")
 
     def _normalise(self) -> None:
-        normalised = {
-            "id": str(self.id),
-            "group": None if self.group is None else str(self.group),
-            "regions": _checked_regions(self.regions),
-            "region_images": _as_json(self.region_images),
-            "token_ids": _checked_token_ids(self.token_ids),
-            "token_labels": _as_json(dict(self.token_labels)),
-            "labels": _as_json(dict(self.labels)),
-            "region_labels": _as_json(dict(self.region_labels)),
-        }
-        for name, value in normalised.items():
-            object.__setattr__(self, name, value)  # the class is frozen
+        fields = vars(self)  # written to directly, since the class is frozen
+        for name, check in _OTHER_FIELDS.items():
+            fields[name] = check(name, fields[name])
+        for name, check in _OPTIONAL_FIELDS.items():
+            if fields[name] is not None:
+                fields[name] = check(name, fields[name])
+        for name, check in _DICT_FIELDS.items():
+            is_empty = type(fields[name]) is dict and not fields[name]
+            fields[name] = {} if is_empty else check(name, fields[name])
+        if self.reply is not None and not isinstance(self.reply, Reply):
+            raise values.wrong("reply", "what interp.generate gave", self.reply)
 
-    def _check_regions(self) -> None:
+    def _check_regions(self, n_images: int) -> None:
         n_regions = 0 if self.regions is None else len(self.regions)
-        n_images = len(self.images)  # which also checks the messages
         if n_regions and not n_images:
             raise InputError("It has regions but no image.")
-        for name, values in self.region_labels.items():
-            if not isinstance(values, list) or len(values) != n_regions:
-                raise InputError(f"Region label {name!r} must list {n_regions}, one a region.")
+        for name, labels in self.region_labels.items():
+            if len(labels) != n_regions:
+                raise InputError(f"region_labels[{name!r}] must list {n_regions}, one a region.")
         if self.region_images is None:
             if n_regions and n_images > 1:
                 raise InputError(f"It has {n_images} images: give each region's in region_images.")
         elif len(self.region_images) != n_regions or set(self.region_images) - set(range(n_images)):
             raise InputError(f"region_images must list {n_regions} numbers below {n_images}.")
-
-
-def _checked_token_ids(token_ids: Sequence[int] | None) -> tuple[int, ...] | None:
-    if token_ids is None:
-        return None
-    values = _as_json(token_ids)
-    ids = [id for id in values if type(id) is int and id >= 0] if isinstance(values, list) else []
-    if not ids or ids != values:
-        raise InputError(f"Its token_ids must be a list of token numbers, not {token_ids!r:.60}.")
-    return tuple(ids)
-
-
-def _checked_regions(regions: RegionsLike | None) -> Boxes | Masks | LazyMasks | None:
-    if regions is None or len(regions) == 0:
-        return None
-    if isinstance(regions, LazyMasks):
-        return regions
-    return as_regions(regions)
-
-
-def _as_json(value: object) -> Json:
-    """Labels as JSON will give them back, so that nothing changes on the way through a cache."""
-    if isinstance(value, float):
-        return None if math.isnan(value) else float(value)
-    # Exact types only: a subclass, such as NumPy's string or an enum, is converted below.
-    if value is None or type(value) is str or type(value) is int or type(value) is bool:
-        return value
-    if isinstance(value, dict):
-        return {str(name): _as_json(item) for name, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [_as_json(item) for item in value]
-    if hasattr(value, "tolist"):
-        return _as_json(value.tolist())
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    try:
-        return json.loads(json.dumps(value))
-    except TypeError:
-        raise InputError(f"The label {value!r} is not text, a number or a list of them.") from None
-
-
-def _is_message(message: object) -> TypeGuard[_Message]:
-    return isinstance(message, _MAPPINGS) and isinstance(message.get("role"), str)
-
-
-def _turn(message: object) -> Turn:
-    if not _is_message(message):
-        raise InputError(f'Each message needs a "role" and a "content", unlike {message!r:.80}.')
-    content = message.get("content")
-    if not isinstance(content, list | tuple):
-        content = [{"type": "text", "text": content}]
-    return {**message, "content": [_content_part(part) for part in content]}
-
-
-def _content_part(part: object) -> ContentPart:
-    if isinstance(part, _MAPPINGS):
-        kind = part.get("type")
-        if kind == "text" and isinstance(part.get("text"), str):
-            return {"type": "text", "text": part["text"]}
-        if kind == "image":
-            source = part.get("image", part.get("path", part.get("url")))
-            if isinstance(source, str) and source.startswith(("http://", "https://", "data:")):
-                raise InputError(f"Images are not fetched: save {source:.80} and give its path.")
-            if isinstance(source, str | os.PathLike | Image.Image):
-                return {"type": "image", "image": source}
-    raise InputError(f"Content must be text, or an image as a path or PIL image, not {part!r:.80}.")

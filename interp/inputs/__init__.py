@@ -1,106 +1,187 @@
-"""Reading examples from files, folders, tables and iterables."""
+"""Reading examples from files, folders, tables, data sets and iterables."""
 
+import datetime
+import heapq
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import pandas as pd
 from PIL import Image
 
-from interp.errors import InputError, about
+from interp.errors import InputError, about, listed
 from interp.examples import Example
-from interp.images import ImageSource, open_image
-from interp.inputs import files
-from interp.inputs.rows import Options, to_example
+from interp.images import ImageSource, is_embedded, open_image
+from interp.inputs import arguments
+from interp.inputs.hub import Subset
+from interp.inputs.options import Options
+from interp.inputs.rows import to_example
+from interp.inputs.sources import Source, open_sources
+from interp.inputs.templates import parse_template
 from interp.text import Row
 
-_Item: TypeAlias = Example | Mapping[str, object] | str
-"""An example, a dict of its fields and labels, or a prompt."""
-_InMemory: TypeAlias = pd.DataFrame | Example | Iterable[_Item]
-Inputs: TypeAlias = str | os.PathLike[str] | _InMemory
+_Path: TypeAlias = str | os.PathLike[str]
+_Item: TypeAlias = Example | Mapping[str, object] | _Path
+"""An example, a dict of its fields and labels, a prompt, or a file."""
+Inputs: TypeAlias = _Item | pd.DataFrame | Iterable[_Item]
 _N_UNSPOOLED = 256
-"""The images of this many examples stay in memory, even with a spool."""
+"""This many images stay in memory, even with a spool."""
+
+
+class _SourceRow(NamedTuple):
+    source: Source
+    number: int
+    """Within its source, from 0."""
+    row: Row
+
+
+class _Read(NamedTuple):
+    source: Source
+    origin: str
+    example: Example
 
 
 def read_examples(
     source: Inputs,
     *,
     columns: Mapping[str, str] | None = None,
+    label_columns: Sequence[str] = (),
+    template: str | None = None,
     prompt: str | None = None,
     grid: tuple[int, int] | None = None,
-    images: str | os.PathLike[str] | None = None,
+    images: _Path | None = None,
     masks: bool = False,
     chat: bool = True,
+    thinking: bool = False,
+    bos: bool | None = None,
+    date: str | datetime.date | None = None,
+    prefill: str | None = None,
+    limit: int | None = None,
+    sample: int | None = None,
+    seed: int = 0,
+    split: str | None = None,
+    config: str | None = None,
+    revision: str | None = None,
     spool: Path | None = None,
 ) -> list[Example]:
-    """Examples from a file, a folder, a DataFrame, or an iterable of examples, dicts or prompts.
+    """Examples from files, a folder, a table, a data set, or an iterable of rows or prompts.
 
-    `columns` names the column for a field, as in {"prompt": "question"}. `prompt` and `grid`
-    (rows, columns) serve rows that have no prompt or no regions of their own. Image paths are
-    relative to `images`, or else to the file. `masks` takes COCO's outlines rather than its boxes.
+    `columns` names the column for a field, as in {"prompt": "question"}, and `label_columns` those
+    that are only labels. `template`, as in "Where is {name}?", makes the prompt, with a span for
+    each column. `prompt`, `grid` (rows, columns), `chat`, `thinking`, `bos`, `date` and `prefill`
+    serve rows that lack their own. Image paths are relative to `images`, or else to the file.
+    `masks` takes COCO's outlines rather than its boxes. `limit` keeps the first rows, and `sample`
+    that many drawn by `seed`. With `split`, the source is a data set on the hub or in a folder.
     With `spool`, a folder, a generator's images wait there rather than in memory.
     """
-    is_path = isinstance(source, str | os.PathLike)
-    base = _image_folder(source, images)
-    options = Options(dict(columns or {}), prompt, grid, base, masks, chat)
-    spool_files = None if spool is None else (spool / f"{number}.png" for number in count())
-    examples: dict[str, Example] = {}
-    for index, row in enumerate(_rows(source, options)):
-        with about(row.origin):
-            example = to_example(row, index, options)
-            if example.id in examples:
-                first = examples[example.id].origin or "an earlier row"
-                raise InputError(f"The id {example.id!r} is also that of {first}. Ids must differ.")
-        if not isinstance(source, Sequence):
-            free_files = spool_files if len(examples) >= _N_UNSPOOLED else None
-            example = example.with_images(partial(_copy_image, free_files))
-        examples[example.id] = example
-    if not examples:
-        raise InputError(f"There are no examples in {source if is_path else 'the input'}.")
-    return list(examples.values())
+    template = arguments.text("template", template)
+    if template is not None and prompt is not None:
+        raise InputError("Give a template or a prompt, not both.")
+    options = Options(
+        columns=arguments.columns(columns),
+        label_columns=arguments.label_columns(label_columns),
+        template=None if template is None else parse_template(template),
+        prompt=arguments.text("prompt", prompt),
+        grid=arguments.grid(grid),
+        base=Path(),
+        masks=arguments.switch("masks", masks),
+        chat=arguments.switch("chat", chat),
+        thinking=arguments.switch("thinking", thinking),
+        bos=None if bos is None else arguments.switch("bos", bos),
+        date=arguments.date(date),
+        prefill=arguments.text("prefill", prefill),
+    )
+    subset = Subset(
+        arguments.text("split", split),
+        arguments.text("config", config),
+        arguments.text("revision", revision),
+    )
+    if limit is not None and sample is not None:
+        raise InputError("Give limit, for the first rows, or sample, for random ones, not both.")
+    limit = None if limit is None else arguments.whole_number("limit", limit, least=1)
+    sample = None if sample is None else arguments.whole_number("sample", sample, least=1)
+    seed = arguments.whole_number("seed", seed, least=0)
+    read = partial(_read, _spool_files(arguments.folder("spool", spool)))
+
+    sources = open_sources(source, options, subset, images=arguments.folder("images", images))
+    rows = (_SourceRow(s, number, row) for s in sources for number, row in enumerate(s.rows))
+    chosen = _sample(rows, read, sample, seed) if sample else list(map(read, islice(rows, limit)))
+    if not chosen:
+        where = source if isinstance(source, str | os.PathLike) else "the input"
+        raise InputError(f"There are no examples in {where}.")
+    _check_ids(chosen)
+    if unread := {source.name for source in sources} - {item.source.name for item in chosen}:
+        warnings.warn(f"No example comes from {listed(sorted(map(str, unread)))}.", stacklevel=2)
+    return [item.example for item in chosen]
 
 
-def _image_folder(source: Inputs, images: str | os.PathLike[str] | None) -> Path:
-    if images:
-        return Path(images)
-    if isinstance(source, str | os.PathLike):
-        return Path(source).parent
-    return Path()
+def _read(spool_files: Iterator[Path | None], item: _SourceRow) -> _Read:
+    source, number, row = item
+    with about(row.origin):
+        example = to_example(row, number, source.options)
+        if source.is_stream:
+            example = example.with_images(partial(_copy_image, spool_files))
+    if source.name:
+        example = _with_file(example, source.name)
+    return _Read(source, row.origin, example)
 
 
-def _rows(source: Inputs, options: Options) -> Iterator[Row]:
-    if isinstance(source, str | os.PathLike):
-        return files.read_path(Path(source), options)
-    return (Row(f"row {index}", item) for index, item in enumerate(_items(source)))
+def _with_file(example: Example, name: str) -> Example:
+    """Labelled with its file, whose name also keeps its id apart from those in other files."""
+    label = "input_file" if "file" in example.labels else "file"
+    id = name if example.id == Path(name).name else f"{name}/{example.id}"
+    return replace(example, id=id, labels={**example.labels, label: name})
 
 
-def _items(source: _InMemory) -> Iterable[_Item]:
-    if isinstance(source, pd.DataFrame):
-        return _table_rows(source)
-    if isinstance(source, Example | Mapping):
-        return [source]
-    return source
+def _sample(
+    rows: Iterable[_SourceRow], read: Callable[[_SourceRow], _Read], n_wanted: int, seed: int
+) -> list[_Read]:
+    """The rows with the highest random draws, in their order. It holds no others in memory."""
+    rng = random.Random(seed)
+    highest: list[tuple[float, int, _Read]] = []
+    for position, row in enumerate(rows):
+        draw = rng.random()
+        if len(highest) < n_wanted:
+            heapq.heappush(highest, (draw, position, read(row)))
+        elif draw > highest[0][0]:
+            heapq.heapreplace(highest, (draw, position, read(row)))
+    if 0 < len(highest) < n_wanted:
+        message = f"A sample of {n_wanted} was asked for, but there are only {len(highest)} rows."
+        warnings.warn(message, stacklevel=3)
+    by_position = {position: item for _, position, item in highest}
+    return [by_position[position] for position in sorted(by_position)]
 
 
-def _table_rows(table: pd.DataFrame) -> list[dict[str, object]]:
-    """With None for every kind of missing value. An index named "id" counts as a column."""
-    if table.columns.has_duplicates:
-        raise InputError("The table has two columns of the same name. Rename one.")
-    if table.index.name == "id" and "id" not in table:
-        table = table.reset_index()
-    return table.astype(object).where(table.notna(), None).to_dict("records")
+def _check_ids(chosen: Iterable[_Read]) -> None:
+    origins: dict[str, str] = {}
+    for _, origin, example in chosen:
+        if example.id in origins:
+            raise InputError(
+                f"{origin}: The id {example.id!r} is also that of {origins[example.id]}. Ids must "
+                "differ. To number the rows instead, give --label-columns id."
+            )
+        origins[example.id] = origin
 
 
-def _copy_image(free_files: Iterator[Path] | None, image: ImageSource) -> ImageSource:
+def _spool_files(spool: Path | None) -> Iterator[Path | None]:
+    """Where each next image waits. None is in memory."""
+    for number in count():
+        yield spool / f"{number}.png" if spool and number >= _N_UNSPOOLED else None
+
+
+def _copy_image(spool_files: Iterator[Path | None], image: ImageSource) -> ImageSource:
     """A copy in the next free file, or else in memory: a generator may reuse or close its image."""
-    if not isinstance(image, Image.Image):
+    if not isinstance(image, Image.Image) or is_embedded(image):
         return image
     copy = open_image(image)
-    if free_files is None:
+    path = next(spool_files)
+    if path is None:
         return copy
-    path = next(free_files)
     copy.save(path, compress_level=1)
     return path

@@ -1,71 +1,155 @@
 """From one row of any table to an example."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from interp.errors import InputError, listed
+from interp.errors import InputError
 from interp.examples import Example
 from interp.geometry import Boxes, LazyMasks, Mask, grid_boxes
 from interp.images import ImageSource, image_size, open_image
-from interp.inputs.fields import FIELDS, Columns, Fields, Grid, read_fields
-from interp.text import Row
+from interp.inputs import conversations
+from interp.inputs.cells import Cells, as_label, plain_cells
+from interp.inputs.fields import CONTENT_FIELDS, Fields, Grid, fields_of, is_picture, read_fields
+from interp.inputs.options import Options
+from interp.inputs.templates import Template
+from interp.inputs.unused import check_unused, holds_media, no_content
+from interp.text import Row, is_file, plain_name
 
-
-@dataclass(frozen=True)
-class Options:
-    """What `read_examples` was told about all rows."""
-
-    columns: Columns
-    prompt: str | None
-    """For rows that have no prompt or messages."""
-    grid: tuple[int, int] | None
-    """(rows, columns), for rows that have no regions."""
-    base: Path
-    """The folder that paths of images and masks are relative to."""
-    masks: bool
-    """Whether COCO's outlines are taken rather than its boxes."""
-    chat: bool
-
-    def __post_init__(self) -> None:
-        if unknown := self.columns.keys() - set(FIELDS):
-            raise InputError(
-                f"There is no field {listed(unknown)} to name. There are {listed(FIELDS)}."
-            )
+_UNSET = {"chat": True, "thinking": False}
+"""With these values, or None for other fields, an `Example` takes the defaults of all rows."""
 
 
 def to_example(row: Row, index: int, options: Options) -> Example:
     """The example that a row holds or describes. Its id defaults to `index`."""
     if isinstance(row.content, Example):
-        example = row.content
-    else:
-        fields = _fields(row.content, options)
-        fields.setdefault("id", index)
-        example = _from_fields(fields, row.origin, options)
+        return _with_defaults(row.content, options)
+    fields = _fields(row.content, options)
+    defaults = _defaults(options, has_token_ids="token_ids" in fields)
+    return _from_fields({"id": index, **defaults, **fields}, row.origin, options)
+
+
+def _defaults(options: Options, *, has_token_ids: bool) -> Fields:
+    """Token ids are the whole input, so that nothing about rendering applies to them."""
+    return {} if has_token_ids else options.defaults
+
+
+def _with_defaults(example: Example, options: Options) -> Example:
+    if options.template:
+        raise InputError("It is a whole example, with no columns for the template to take.")
+    defaults = _defaults(options, has_token_ids=example.token_ids is not None)
+    changes = {
+        name: v for name, v in defaults.items() if getattr(example, name) is _UNSET.get(name)
+    }
     if options.grid and example.regions is None:
-        example = replace(example, regions=_grid_over_image(example, options.grid))
-    if not options.chat:
-        example = replace(example, chat=False)
-    return example
+        changes["regions"] = _grid_over_image(example, options.grid)
+    return replace(example, **changes) if changes else example
 
 
 def _fields(content: object, options: Options) -> Fields:
-    """A row's fields, with the default prompt, and with its mask files as its regions."""
+    """A row's fields, as `Example` takes them, but for a grid and the paths of images."""
     if isinstance(content, str):
         content = {"prompt": content}
     if not isinstance(content, Mapping):
         raise InputError(f"Expected an example, a dict of fields or a prompt, not {content!r:.60}.")
-    fields = read_fields(content, options.columns)
-    if options.prompt and "messages" not in fields:
-        fields.setdefault("prompt", options.prompt)
+    row = plain_cells(content, options.nested_names)
+    fields, others = read_fields(row, options)
+    _take_lone_picture(fields, others, options)
+    _settle_text(fields, others, row, options)
+    has_image = "image" in fields or "images" in fields
+    conversations.join_content(fields)
+
+    labels = {column: as_label(cell) for column, cell in others.items()}
+    has_image = has_image or _has_image_part(fields)
+    check_unused(labels, fields, has_image=has_image, options=options)
+    labels = {column: cell for column, cell in labels.items() if not holds_media(cell)}
+    fields["labels"] = {**labels, **fields.get("labels", {})}
     if mask_files := fields.pop("masks", None):
-        paths = [options.base.absolute() / file for file in mask_files]
-        fields["regions"] = LazyMasks(len(paths), partial(_read_masks, paths))
+        fields["regions"] = _mask_regions(mask_files, fields, options.base)
     return fields
+
+
+def _take_lone_picture(fields: Fields, others: Cells, options: Options) -> None:
+    """A data set's only column of images is the image, whatever its name."""
+    pictures = [
+        column
+        for column, cell in others.items()
+        if is_picture(cell) and plain_name(column) not in options.as_labels
+    ]
+    if len(pictures) == 1 and "image" not in fields and "images" not in fields:
+        fields["image"] = others.pop(pictures[0])
+
+
+def _settle_text(fields: Fields, others: Cells, row: Cells, options: Options) -> None:
+    """Give `fields` a prompt or messages, from the first place that has them."""
+    if options.template:
+        _fill(options.template, fields, row, options)
+    elif "prompt" in fields and "messages" in fields:
+        # Many data sets repeat the first question in a column of its own.
+        prompt = str(fields.pop("prompt")).strip()
+        is_repeated = any(prompt in text for text in conversations.texts(fields["messages"]))
+        if not is_repeated or "prompt" in options.columns:
+            raise InputError(
+                "Give either messages or a prompt, not both. Name the column that is not for the "
+                "model in --label-columns."
+            )
+    elif not fields.keys() & {"prompt", "messages", "token_ids"}:
+        alpaca = None if "prompt" in options.columns else conversations.take_alpaca(others, options)
+        has_image = "image" in fields or "images" in fields
+        if alpaca:
+            fields["messages"] = alpaca
+        elif not has_image and not _has_content_column(row, options):
+            raise no_content(row)
+        elif options.prompt:
+            fields["prompt"] = options.prompt
+
+
+def _has_content_column(row: Cells, options: Options) -> bool:
+    return any(field in CONTENT_FIELDS for column in row for field in fields_of(column, options))
+
+
+def _fill(template: Template, fields: Fields, row: Cells, options: Options) -> None:
+    uses_prompt = plain_name(options.columns.get("prompt", "prompt")) in options.in_template
+    for field in ("messages", "token_ids", "prompt"):
+        if field in fields and not (field == "prompt" and uses_prompt):
+            raise InputError(
+                f"The template would replace its {field}. Leave out the template, or name that "
+                "column in --label-columns."
+            )
+    spans = fields.get("spans", {})
+    if conversations.has_ranges(spans):
+        raise InputError("The template moves the characters that its spans count. Give phrases.")
+    filled = template.fill(row)
+    fields["prompt"] = filled.prompt
+    fields["spans"] = {**filled.spans, **spans}
+    for field in ("system", "prefill"):
+        if field in options.in_template and field not in options.columns:
+            fields.pop(field, None)  # it is in the prompt now
+
+
+def _has_image_part(fields: Fields) -> bool:
+    return any(
+        isinstance(part, Mapping) and part.get("text") is None
+        for message in fields.get("messages", ())
+        if isinstance(message.get("content"), list | tuple)
+        for part in message["content"]
+    )
+
+
+def _mask_regions(files: list[object], fields: Fields, base: Path) -> LazyMasks:
+    if "regions" in fields:
+        raise InputError("It has both regions and masks. Name one in --label-columns.")
+    paths = [
+        _find_file(base, file).absolute() for file in files if isinstance(file, str | os.PathLike)
+    ]
+    if len(paths) != len(files):
+        raise InputError(f"Its masks must be a list of paths, not {files!r:.60}.")
+    return LazyMasks(len(paths), partial(_read_masks, paths))
 
 
 def _from_fields(fields: Fields, origin: str, options: Options) -> Example:
@@ -89,13 +173,16 @@ def _with_image_paths(example: Example, base: Path) -> Example:
 
 
 def _find_image(base: Path, image: ImageSource) -> ImageSource:
-    if isinstance(image, Image.Image):
-        return image
+    return image if isinstance(image, Image.Image) else _find_file(base, image)
+
+
+def _find_file(base: Path, image: str | os.PathLike[str]) -> Path:
     written = str(image).strip().replace("\\", "/")  # the table may come from Windows
     path = base / Path(written).expanduser()
-    if not path.is_file():
+    if not is_file(path):
         raise InputError(
-            f"The image {path} does not exist. Paths are relative to {base.absolute()}."
+            f"The image {path!s:.300} does not exist. Paths are relative to {base.absolute()}; "
+            "--images names another folder."
         )
     return path
 

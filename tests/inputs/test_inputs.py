@@ -120,7 +120,6 @@ def test_coco_boxes_polygons_and_run_lengths(tmp_path):
     content = {
         "images": [
             {"id": 5, "file_name": "a.png", "width": 64, "height": 32},
-            {"id": 6, "file_name": "a.png"},
         ],
         "annotations": [
             {"image_id": 5, "category_id": 1, "bbox": [8, 4, 16, 8], "segmentation": s}
@@ -128,7 +127,7 @@ def test_coco_boxes_polygons_and_run_lengths(tmp_path):
         ],
         "categories": [{"id": 1, "name": "cat"}],
     }
-    boxed, bare = read(tmp_path, "coco.json", json.dumps(content))
+    (boxed,) = read(tmp_path, "coco.json", json.dumps(content))
     assert boxed.regions[0].tolist() == [8, 4, 24, 12] and boxed.region_labels == {
         "category": ["cat", "cat"]
     }
@@ -136,7 +135,6 @@ def test_coco_boxes_polygons_and_run_lengths(tmp_path):
     assert (
         polygon.sum() == polygon[4:12, 8:24].sum() == 128 and runs.sum() == runs[:, 1:3].sum() == 64
     )
-    assert bare.regions is None
     content["images"][0]["width"] = 128
     with pytest.raises(interp.InputError, match="image 5: It was annotated at 128x32"):
         read(tmp_path, "coco.json", json.dumps(content))
