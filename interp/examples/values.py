@@ -98,7 +98,7 @@ def as_checked_regions(field: str, value: object) -> Boxes | Masks | LazyMasks |
 
 
 def as_labels(field: str, value: object) -> dict[str, Json]:
-    if not isinstance(value, MAPPINGS) and not hasattr(value, "to_dict"):  # a row of a table
+    if not hasattr(value, "items"):  # a dict, or a row of a table
         raise wrong(field, "a dict by name", value)
     return {str(name): as_json(f"{field}[{name!r}]", item) for name, item in value.items()}
 
@@ -138,14 +138,15 @@ def _is_range(values: Sequence[Json]) -> bool:
 
 def as_json(field: str, value: object) -> Json:
     """A value as JSON will give it back, so that nothing changes on the way through a cache."""
-    if isinstance(value, float):
-        return None if math.isnan(value) else float(value)
     # Exact types only: a subclass, such as NumPy's string or an enum, is converted below.
+    if type(value) is str:
+        if not value.isascii():  # spares a call for each of a long list's items
+            check_text(field, value)
+        return value
     if value is None or type(value) is int or type(value) is bool:
         return value
-    if type(value) is str:
-        check_text(field, value)
-        return value
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)
     if isinstance(value, list | tuple | range):
         return [as_json(field, item) for item in value]
     if isinstance(value, Mapping):
