@@ -80,7 +80,7 @@ def with_role_and_content(message: object) -> dict[str, object]:
         )
     if role == "function_call":  # ShareGPT's form of a tool call
         return {**turn, "role": "assistant", "content": None, "tool_calls": turn.get("content")}
-    turn["role"] = _ROLES.get(role.lower(), role)
+    turn["role"] = _ROLES.get(role.strip().lower(), role)
     return turn
 
 

@@ -109,7 +109,7 @@ def are_whole_with_gaps(values: Iterable[object]) -> bool:
     for value in values:
         if is_missing(value):
             has_gap = True
-        elif not isinstance(value, float) or not value.is_integer():
+        elif not isinstance(value, float) or not value.is_integer() or abs(value) > 2**53:
             return False
     return has_gap
 

@@ -29,6 +29,7 @@ _DECIMAL = rf"({_INTEGER}(\.\d*)?|[-+]?\.\d+)(e[-+]?\d+)?"
 _DECIMAL_COMMA = rf"{_INTEGER}(,\d+)?"
 _THOUSANDS_COMMA = rf"{_INTEGER}|[-+]?[1-9]\d{{0,2}},\d{{3}}"
 _GROUPED_BY_COMMAS = r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"
+_GROUPED_BY_SPACES = r"[-+]?[1-9]\d{0,2}([\xa0\u202f]\d{3})+([.,]\d+)?"  # no-break spaces
 _GROUPED_BY_POINTS = r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"
 
 
@@ -211,9 +212,13 @@ def _report_spaces(name: str, cells: list[str], origins: list[str]) -> None:
         log.warning(message, name, len(spaced), len(cells), spaced[0])
 
 
+def _without_digit_spaces(cell: str) -> str:
+    return "".join(cell.split()) if re.fullmatch(_GROUPED_BY_SPACES, cell) else cell
+
+
 def _typed(name: str, cells: list[str], origins: list[str]) -> list[Label | None]:
     """Numbers or truth values if the whole column is, and else text. An empty cell is missing."""
-    lowered = [cell.lower() for cell in cells]
+    lowered = [_without_digit_spaces(cell.lower()) for cell in cells]
     given = [cell for cell in lowered if cell not in _MISSING]
 
     def all_match(pattern: str) -> bool:

@@ -157,3 +157,13 @@ def test_command_options_reach_the_examples():
     mazes = InputOptions(no_chat=True, limit=1)
     assert mazes.is_mazes and mazes.files() == []
     assert [example.chat for example in mazes.examples()] == [False]
+
+
+def test_an_image_from_bytes_gives_the_activations_of_its_file(tiny):
+    noise(256, 256).save("a.png")
+    rows = [
+        {"prompt": "Hi", "image": image}
+        for image in ("a.png", {"bytes": Path("a.png").read_bytes()})
+    ]
+    from_file, from_bytes = (interp.capture(tiny("qwen3_5"), [row]).read("0", 1) for row in rows)
+    assert np.array_equal(from_file, from_bytes)
