@@ -26,7 +26,7 @@ class Options:
     """Such as 0 8 16 final. By default all that are cached."""
     site: str | None = None
     """By default the cache's first."""
-    pool: Literal["mean", "concat"] | None = None
+    pool: Literal["mean", "mean-with-first", "last", "concat"] | None = None
     """For a label of examples: one row for each example, rather than each stored row."""
     task: Literal["auto", "classification", "regression"] = "auto"
     """auto is a regression for floats, and for integers of over 20 values."""

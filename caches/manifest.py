@@ -119,12 +119,20 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     """Its sites all have one width, and only "vision" is in the tower."""
+    settings = fields["settings"]
+    fields["settings"] = settings | {"pool": pool_of_format_1(settings["pool"], settings["tokens"])}
     row_shape = [fields["info"]["width"]]
     sites = {
         name: SiteInfo(stack="tower" if name == "vision" else "decoder", row_shape=row_shape)
         for name in fields["settings"]["layers"]
     }
     return fields | {"sites": sites, "vocabulary": None, "info": fields["info"] | {"runs": []}}
+
+
+def pool_of_format_1(pool: str | None, tokens: str | list[int]) -> str | None:
+    """Today's name for it. Its means kept position 0, which only these selections may have."""
+    may_begin_at_0 = isinstance(tokens, str) and tokens not in ("last", "image", "response")
+    return "mean-with-first" if pool == "mean" and may_begin_at_0 else pool
 
 
 def differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:

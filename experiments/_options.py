@@ -25,7 +25,9 @@ class ModelOptions:
     revision: str | None = None
     """The hub branch, tag or commit."""
     processor_options: str | None = None
-    """Settings of the image processor as JSON, such as '{"size": {"longest_edge": 1024}}'."""
+    """Settings of the image processor as JSON, such as '{"do_center_crop": false}'."""
+    max_image_tokens: int | None = None
+    """Shrink larger images to at most this many visual tokens."""
     random_seed: int | None = None
     """Give the architecture random weights from this seed, as a control."""
     trust_remote_code: bool = False
@@ -51,9 +53,10 @@ class ModelOptions:
             revision=self.revision,
             random_seed=self.random_seed,
             trust_remote_code=self.trust_remote_code,
+            max_image_tokens=self.max_image_tokens,
         )
         model = interp.Model(recipe)
-        if not for_mazes or processor_options:
+        if not for_mazes or processor_options or self.max_image_tokens:
             return model
         maze_options = interp.mazes.processor_options(model.architecture.model_type)
         recipe = replace(model.recipe, processor_options=maze_options)

@@ -11,7 +11,7 @@ from typing import Literal
 import interp
 from experiments._input_options import InputOptions
 from experiments._options import ModelOptions
-from interp.cli import command_line, run_command, words
+from interp.cli import command_line, run_command, selection, words
 from interp.defaults import IMAGE_MODEL, RUN, TEXT_MODEL
 from interp.errors import InputError
 
@@ -21,13 +21,15 @@ class Options(InputOptions, ModelOptions):
     """Run a model over examples and cache its activations. Running it again resumes."""
 
     tokens: str | None = None
-    """image, last, all, response, or a span's name. By default image if all have one, else last."""
+    """image, last, all, response, assistant, a span's name, positions (0,-1) or a slice (1:).
+    By default image if all have one, else last."""
     layers: list[str] | None = None
     """Such as 0 8 16 final. By default all."""
     site: list[str] = field(default_factory=lambda: ["residual"])
     """Any of residual, attention, mlp and vision, the tower's own layers."""
-    pool: Literal["mean", "regions", "parts"] | None = None
-    """Store the tokens' mean, a row for each region, or a row for each part of the span."""
+    pool: Literal["mean", "mean-with-first", "last", "regions", "parts"] | None = None
+    """Store the tokens' mean (without position 0, or with it), the last of them, or a row for each
+    region or for each part of the span."""
     out: Path = RUN
     """The cache folder."""
     overwrite: bool = False
@@ -60,7 +62,7 @@ def run(options: Options, command: str) -> None:
         cache = interp.capture(
             model,
             chain([first], stream),
-            tokens=options.tokens,
+            tokens=selection(options.tokens),
             layers=words(options.layers),
             site=words(options.site) or (),
             pool=options.pool,

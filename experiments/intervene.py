@@ -12,7 +12,7 @@ from tyro.conf import Positional
 import interp
 from experiments._input_options import InputOptions
 from experiments._options import ModelOptions
-from interp.cli import run_command, words
+from interp.cli import run_command, selection, words
 from interp.defaults import IMAGE_MODEL, TEXT_MODEL
 from interp.errors import InputError, listed
 from interp.layers import Layer, Layers, choose_layers
@@ -100,7 +100,7 @@ def _lens(options: Options, model: Model, examples: Sequence[Example]) -> Result
     return interp.lens_analysis(
         model,
         _example(examples, options.example, default=0),
-        tokens=options.tokens or "last",
+        tokens=selection(options.tokens) or "last",
         regions=options.over == ["regions"],
         layers=layers,
     )
@@ -114,7 +114,7 @@ def _erase(options: Options, model: Model, examples: Sequence[Example]) -> Resul
         examples,
         options.target,
         layer=_one_layer(options, model),
-        tokens=options.tokens,
+        tokens=selection(options.tokens),
         answers=options.answers,
         n_replies=options.n_shown,
         max_new_tokens=options.max_new_tokens,
@@ -136,7 +136,7 @@ def _steer(options: Options, model: Model, examples: Sequence[Example]) -> Resul
             toward,
             away,
             layer=_one_layer(options, model),
-            tokens=options.tokens,
+            tokens=selection(options.tokens),
             scale=options.scale,
         )
     else:

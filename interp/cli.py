@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import sys
 import warnings
@@ -58,6 +59,13 @@ def words(values: Sequence[str] | None) -> list[str] | None:
     if values is None:
         return None
     return [word for value in values for word in value.split(",") if word]
+
+
+def selection(tokens: str | None) -> str | list[int] | None:
+    """Numbers with commas between them are positions."""
+    if tokens and re.fullmatch(r"-?\d+(,-?\d+)*", tokens):
+        return [int(number) for number in tokens.split(",")]
+    return tokens
 
 
 def _arguments(argv: Sequence[str] | None) -> list[str]:

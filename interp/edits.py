@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from caches import digest
+from interp.arguments import NUMBERS, checked, of_class
 from interp.errors import InputError
 from interp.layers import Layer, Regions, Tap, Tokens
 
@@ -52,6 +53,8 @@ class Affine:
     """A number, one row (which may be flattened), or a row for each chosen token."""
     left: Float[Tensor, "width rank"] | None = None
     right: Float[Tensor, "rank width"] | None = None
+    token_by_token: bool = False
+    """Whether a single row is that of one token, and does not serve for all."""
 
     def __repr__(self) -> str:
         if self.left is not None:
@@ -74,7 +77,7 @@ class Affine:
 
     def n_tokens(self, row_shape: tuple[int, ...]) -> int | None:
         if self.offset.shape in ((), row_shape, (prod(row_shape),)):
-            return None
+            return 1 if self.token_by_token else None
         if self.offset.shape[1:] == row_shape:
             return len(self.offset)
         raise InputError(
@@ -132,6 +135,7 @@ Edits = Edit | Sequence[Edit] | Mapping[str, Edit | Sequence[Edit]] | None
 """The same edits for every example, or each example's own by its id."""
 
 
+@checked(vector=NUMBERS)
 def add(
     vector: ArrayLike | Tensor,
     *,
@@ -145,6 +149,7 @@ def add(
     return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
 
 
+@checked(values=NUMBERS)
 def patch(
     values: ArrayLike | Tensor,
     *,
@@ -154,10 +159,11 @@ def patch(
     regions: Regions = None,
 ) -> Edit:
     """Put `values`, a row for each chosen token, in their place. `activations` reads them."""
-    change = Affine(keep=0.0, offset=_offset(values))
+    change = Affine(keep=0.0, offset=_offset(values), token_by_token=True)
     return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
 
 
+@checked(value=NUMBERS)
 def ablate(
     *,
     layer: Layer,
@@ -167,9 +173,11 @@ def ablate(
     value: ArrayLike | Tensor = 0.0,
 ) -> Edit:
     """Set the chosen tokens to zero, or to one row such as a mean."""
-    return patch(value, layer=layer, site=site, tokens=tokens, regions=regions)
+    change = Affine(keep=0.0, offset=_offset(value))
+    return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
 
 
+@checked(eraser=of_class("LeaceEraser", "a LeaceEraser, as from fit_eraser"))
 def erase(
     eraser: "LeaceEraser",
     *,
@@ -190,6 +198,7 @@ def erase(
     return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
 
 
+@checked()
 def random_like(edit: Edit, *, seed: int = 0) -> Edit:
     """A control that moves each token exactly as far as `edit` would, in a random direction."""
     return replace(edit, rotation_seed=seed)
@@ -209,7 +218,7 @@ def _finite(values: ArrayLike | Tensor) -> Float[Tensor, "..."]:
 
 
 def _offset(values: ArrayLike | Tensor) -> Float[Tensor, "..."]:
-    """The row of a single token serves for every chosen token."""
+    """One row is the same as [width] and as [1, width]."""
     tensor = _finite(values)
     return tensor[0] if tensor.ndim == 2 and len(tensor) == 1 else tensor
 

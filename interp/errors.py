@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from itertools import islice
 
 OUT_OF_MEMORY = (
-    "The GPU ran out of memory on a single example. Use smaller images or fewer layers, or "
-    "spread the model with the device map auto."
+    "The model ran out of memory on a single example. Use the dtype bfloat16 (--dtype bfloat16), "
+    "max_image_tokens or fewer layers, or spread the model with the device map auto."
 )
 
 

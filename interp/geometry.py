@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from interp.arguments import ARRAY, COUNT, NUMBER, checked, list_of, of_class
 from interp.errors import InputError, listed
 
 Boxes = Float[Tensor, "n 4"]
@@ -38,6 +39,7 @@ RegionsLike: TypeAlias = TensorLike | LazyMasks
 """Boxes [region, 4] or masks [region, height, width], as a user may give them."""
 
 
+@checked(n_rows=COUNT, n_columns=COUNT, box=list_of(NUMBER, "(x0, y0, x1, y1)", n=4))
 def grid_boxes(n_rows: int, n_columns: int, *, box: Sequence[float]) -> Boxes:
     """The cells of an even grid over `box`, row by row."""
     if n_rows < 1 or n_columns < 1:
@@ -48,6 +50,7 @@ def grid_boxes(n_rows: int, n_columns: int, *, box: Sequence[float]) -> Boxes:
     return torch.tensor(rearrange(corners, "xy row column -> (row column) xy"), dtype=torch.float32)
 
 
+@checked(regions=ARRAY | of_class("LazyMasks", "masks"), token_boxes=ARRAY)
 def area_weights(regions: RegionsLike, token_boxes: TensorLike) -> Float[Tensor, "region token"]:
     """The share of each region that each token covers. Each row sums to 1."""
     areas = overlaps(as_regions(regions), as_boxes(token_boxes))

@@ -1,6 +1,7 @@
 """Naming what is read or edited: a layer of a site, and some tokens."""
 
 import operator
+import re
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, SupportsIndex
 
@@ -9,8 +10,8 @@ from interp.errors import InputError
 Layer = int | Literal["final"]
 Layers = int | str | Iterable[int | str] | None
 """One layer or several, as numbers, their digits or "final". None is all that there are."""
-Tokens = str | int | Sequence[int]
-"""A selection such as "last", a span's name, or positions."""
+Tokens = str | int | Sequence[int] | slice
+"""A selection such as "last", a span's name, positions, or a slice, which may be text: "1:"."""
 Regions = int | Sequence[int] | None
 """Numbers of an example's regions."""
 StackName = Literal["decoder", "tower"]
@@ -29,6 +30,27 @@ class Tap(NamedTuple):
 
 FINAL = Tap("residual", "final")
 """All that the vocabulary head needs."""
+
+
+def as_slice(tokens: Tokens) -> slice | None:
+    if isinstance(tokens, str) and re.fullmatch(r"(-?\d+)?:(-?\d+)?(:[1-9]\d*)?", tokens):
+        return slice(*(int(bound) if bound else None for bound in tokens.split(":")))
+    return tokens if isinstance(tokens, slice) else None
+
+
+def is_named(tokens: Tokens) -> bool:
+    """Whether tokens are chosen by what they are, and not by their positions."""
+    return isinstance(tokens, str) and as_slice(tokens) is None
+
+
+def stored_tokens(tokens: Tokens) -> str | list[int]:
+    """A selection as JSON holds it."""
+    if isinstance(tokens, slice):
+        bounds = [tokens.start, tokens.stop, *([tokens.step] if tokens.step else [])]
+        return ":".join("" if bound is None else str(bound) for bound in bounds)
+    if isinstance(tokens, str):
+        return tokens
+    return [int(n) for n in tokens] if isinstance(tokens, Iterable) else [int(tokens)]
 
 
 def choose_layers(wanted: Layers, available: Sequence[Layer]) -> list[Layer]:

@@ -39,17 +39,19 @@ _Loss = Callable[[_Outputs, slice], _BatchLoss]
 
 
 def fit_ridge(design: Design, y: Float[Tensor, "row output"], penalties: Penalties) -> Coefficients:
-    """Least squares."""
+    """Least squares. Biases have the dtype of `y`: timestamps, say, need float64."""
     mean = y.mean(0)
     spread = y.std(correction=0).clamp(min=1e-30)
-    targets = ((y - mean) / spread).T.contiguous()
+    targets = ((y - mean) / spread).float().T.contiguous()
 
     def loss(outputs: _Outputs, rows: slice) -> _BatchLoss:
         residual = outputs - targets[:, rows]
         return _BatchLoss(residual.square().sum((2, 3)) / 2, residual)
 
     standardised = _fit(design, loss, y.shape[1], penalties, curvature=1)
-    return Coefficients(standardised.weight * spread, standardised.bias * spread + mean)
+    return Coefficients(
+        (standardised.weight * spread).float(), standardised.bias.to(y) * spread + mean
+    )
 
 
 def fit_logistic(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int64
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
@@ -20,7 +20,8 @@ from probes.files import staged
 if TYPE_CHECKING:
     from sklearn.linear_model import LogisticRegression, Ridge
 
-VERSION = 1
+VERSION = 2
+_JSON_FIELDS = ("classes", "temperature", "penalty", "source")
 Class = str | int | float | bool
 Classes = Sequence[Class]
 """In the order of a head's outputs."""
@@ -38,6 +39,8 @@ class LinearHead:
     penalty: float = 0.0
     source: dict[str, Any] = field(default_factory=dict, repr=False)
     """Where its training rows came from."""
+    seen_rows: Int64[Tensor, " row"] | None = field(default=None, repr=False)
+    """The ids of the rows that it was trained or tuned on. Format 1 has none."""
 
     def __call__(self, x: Float[Tensor, "*row d"]) -> Float[Tensor, "*row output"]:
         """Class probabilities, or a regression's one column of values. Rows may have a shape."""
@@ -91,7 +94,9 @@ class LinearHead:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write head.safetensors and head.json."""
         tensors = {"weight": self.weight.contiguous(), "bias": self.bias.contiguous()}
-        fields = {name: value for name, value in vars(self).items() if name not in tensors}
+        if self.seen_rows is not None:
+            tensors["seen_rows"] = self.seen_rows
+        fields = {name: getattr(self, name) for name in _JSON_FIELDS}
         with staged(folder) as place:
             (place / "head.safetensors").write_bytes(save(tensors))
             (place / "head.json").write_text(json.dumps({"version": VERSION, **fields}, indent=1))
@@ -101,9 +106,10 @@ class LinearHead:
         try:
             fields = json.loads(Path(folder, "head.json").read_bytes())
             version = fields.pop("version")
-            if version != VERSION:
-                raise ValueError(f"its format is {version}, and this release reads {VERSION}")
+            if version not in (1, VERSION):
+                raise ValueError(f"its format is {version}, and this release reads 1 to {VERSION}")
             tensors = load_file(Path(folder, "head.safetensors"))
-            return cls(tensors["weight"].clone(), tensors["bias"].clone(), **fields)
+            fields |= {name: tensor.clone() for name, tensor in tensors.items()}
+            return cls(**fields)
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             raise ProbeError(f"{folder} does not hold a readable head: {error}.") from None

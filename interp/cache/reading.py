@@ -12,18 +12,31 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from PIL import Image
 from torch import Tensor
 
 from caches import Store, digest
+from interp.arguments import (
+    CACHE_OR_FOLDER,
+    COUNT,
+    FUNCTION,
+    INDEX,
+    NOTHING,
+    POSITIVE,
+    TEXT,
+    checked,
+    list_of,
+)
 from interp.cache.batches import Rows, shuffled_batches
+from interp.cache.groups import joined_groups
 from interp.cache.records import Record, parse_record
 from interp.cache.stored_rows import StoredRows
 from interp.cache.transformer_lens import activation_cache
 from interp.errors import InputError, listed
 from interp.geometry import Boxes
 from interp.layers import Layer, StackName, Tap, choose_layers, describe
+from interp.rows.identity import RowIds
 from interp.rows.pooling import Pooling
 from interp.rows.spec import RowSpec
 
@@ -35,6 +48,7 @@ _RECORDS: WeakKeyDictionary[Store, list[Record]] = WeakKeyDictionary()
 """Parsed once for all the caches on one store."""
 
 
+@checked(folder=CACHE_OR_FOLDER)
 def open_cache(folder: "str | os.PathLike[str] | Cache") -> "Cache":
     """The finished cache in a folder. It needs no model, and no write access."""
     return folder if isinstance(folder, Cache) else Cache(Store(Path(folder)))
@@ -44,7 +58,8 @@ class Cache:
     """A finished cache, or some of its examples. Activations come back in float32.
 
     Where a method takes `pool`, None gives the stored rows, "regions" a row for each region, and
-    "mean" or "concat" one row for each example.
+    "mean", "last" or "concat" one row for each example. A mean leaves out position 0, unless that
+    is all there is or was chosen by its number; "mean-with-first" keeps it.
     """
 
     def __init__(
@@ -97,6 +112,7 @@ class Cache:
     def stack(self) -> StackName:
         return self.store.manifest.sites[self.site]["stack"]
 
+    @checked()
     def row_spec(self, layer: Layer) -> RowSpec:
         """How the rows of one layer were made."""
         return RowSpec.from_json({**self.settings, **self._tap(layer)._asdict()})
@@ -105,7 +121,15 @@ class Cache:
     def fingerprint(self) -> str:
         """A hash of its examples, their labels and their rows. Adding layers leaves it as it is."""
         examples = [
-            (r.id, r.group, r.labels, r.region_labels, r.regions, *r.keys(self.stack))
+            (
+                r.id,
+                r.group,
+                r.labels,
+                r.region_labels,
+                r.token_labels,
+                r.regions,
+                *r.keys(self.stack),
+            )
             for r in self.examples
         ]
         return digest(self.store.manifest.identity, examples)
@@ -120,11 +144,13 @@ class Cache:
             _RECORDS[self.store] = [parse_record(line, manifest) for line in self.store.records()]
         return list(_RECORDS[self.store])
 
+    @checked()
     def example(self, id: str) -> Record:
         if str(id) not in self._by_id:
             raise InputError(f"There is no example {id!r}. The cache has {listed(self._by_id, 5)}.")
         return self._by_id[str(id)]
 
+    @checked(which=list_of(TEXT, "a list of ids") | FUNCTION)
     def select(self, which: Iterable[str] | Callable[[Record], bool]) -> "Cache":
         """The examples with these ids, once each, or those for which a function is true."""
         if callable(which):
@@ -132,15 +158,21 @@ class Cache:
         ids = [which] if isinstance(which, str) else dict.fromkeys(map(str, which))
         return self._with(map(self.example, ids))
 
+    @checked(site=TEXT | NOTHING)
     def at(self, site: str | None) -> "Cache":
         """The same examples at another of the cache's sites."""
         if site in (None, self.site):
             return self
         return Cache(self.store, self.examples, site, self.settings["layers"])
 
+    @checked(shares=list_of(POSITIVE, "numbers above 0, as in split(0.8, 0.2)"))
     def split(self, *shares: float, seed: int = 0) -> list["Cache"]:
-        """Parts with these shares of the groups, and at least one each. No group is divided."""
-        groups = sorted({record.group for record in self.examples})
+        """Parts with these shares of the groups, and at least one each. No group is divided.
+
+        Groups that have an example with the same rows in common count as one.
+        """
+        joined = self.joined_groups
+        groups = sorted(set(joined.values()))
         if not shares or min(shares) <= 0 or len(groups) < len(shares):
             raise InputError(
                 f"Cannot split {len(groups)} groups into the shares {shares}. Each part needs a "
@@ -154,9 +186,32 @@ class Cache:
         order = np.random.default_rng(seed).permutation(len(groups))
         part_of = dict(zip(groups, parts[order], strict=True))
         return [
-            self._with(record for record in self.examples if part_of[record.group] == part)
+            self._with(record for record in self.examples if part_of[joined[record.group]] == part)
             for part in range(len(shares))
         ]
+
+    @cached_property
+    def joined_groups(self) -> dict[str, str]:
+        """For each group, the one that stands for all that copies of an example link it with."""
+        if not self.examples:
+            return {}
+        ids = self.row_ids(pool="concat", by_entry=not self.has_row_ids)
+        return joined_groups([record.group for record in self.examples], ids)
+
+    @property
+    def has_row_ids(self) -> bool:
+        return self._rows.has_row_ids
+
+    def row_ids(self, *, pool: str | None = None, by_entry: bool = False) -> RowIds:
+        """A number for each row of `vectors`, which is the same wherever the activations are.
+
+        Format 1 can give them only `by_entry`, equal for examples whose rows are all equal.
+        """
+        return self._rows.row_ids(pool, by_entry=by_entry)
+
+    def at_first_token(self, *, pool: str | None = None) -> Bool[np.ndarray, " row"]:
+        """Which rows of `vectors` hold position 0, with its huge norm, unasked."""
+        return self._rows.at_first_token(pool)
 
     def chunks(self, n_rows: int) -> list["Cache"]:
         """Consecutive parts of about `n_rows` stored rows each."""
@@ -165,12 +220,14 @@ class Cache:
         cuts = [0, *(np.flatnonzero(np.diff(chunk_of)) + 1), len(chunk_of)]
         return [self._with(self.examples[start:stop]) for start, stop in pairwise(cuts)]
 
+    @checked()
     def read(
         self, id: str, layer: Layer, *, site: str | None = None
     ) -> Float[Tensor, "token *shape"]:
         """One example's rows, in sequence order."""
         return self.select([id]).at(site).vectors(layer)
 
+    @checked()
     def regions(
         self, id: str, layer: Layer, *, site: str | None = None
     ) -> Float[Tensor, "region *shape"]:
@@ -179,6 +236,7 @@ class Cache:
             raise InputError(f"Example {id!r} has no regions.")
         return self.select([id]).at(site).vectors(layer, pool="regions")
 
+    @checked()
     def token_boxes(self, id: str) -> Boxes:
         """The boxes of the visual tokens among the example's rows."""
         images = self.example(id).images
@@ -189,11 +247,13 @@ class Cache:
         boxes = self.select([id])._rows.entries.read("box")
         return boxes[boxes.isfinite().all(1)]
 
+    @checked()
     def region_boxes(self, id: str) -> Boxes:
         """For a mask, the smallest box around it."""
         key = self.example(id).regions
         return self.store.entries([key] if key else []).read("box").reshape(-1, 4)
 
+    @checked(index=INDEX)
     def image(self, id: str, index: int = 0) -> Image.Image:
         """The stored preview of an image. `example(id).images[index]["size"]` is the real size."""
         return Image.open(io.BytesIO(self.jpeg(id, index)), formats=["JPEG"])
@@ -205,18 +265,22 @@ class Cache:
             raise InputError(f"Example {id!r} has {len(images)} images.")
         return self.store.entries([images[index]["key"]]).read("jpeg").numpy().tobytes()
 
+    @checked()
     def read_layer(self, layer: Layer, *, pool: str | None = None) -> Rows:
         """A whole layer's vectors, and a table of what each row is."""
         return Rows(self.vectors(layer, pool=pool), self.table(pool=pool))
 
+    @checked()
     def vectors(self, layer: Layer, *, pool: str | None = None) -> Float[Tensor, "row *shape"]:
         """A whole layer."""
         return self._rows.vectors(self._tap(layer), pool)
 
+    @checked()
     def table(self, *, pool: str | None = None) -> pd.DataFrame:
         """One line for each row of `vectors`: its id, group, place and labels."""
         return self._rows.table(pool)
 
+    @checked(batch_size=COUNT)
     def batches(
         self, layer: Layer, batch_size: int = 4096, *, pool: str | None = None, seed: int = 0
     ) -> Iterator[Rows]:

@@ -9,7 +9,7 @@ from caches import Manifest
 from interp.examples import Reply
 from interp.layers import StackName
 
-_LEFT_OUT_IF_EMPTY = ("images", "regions", "weights", "patches", "patch_weights")
+_LEFT_OUT_IF_EMPTY = ("token_labels", "images", "regions", "weights", "patches", "patch_weights")
 
 
 class Message(TypedDict):
@@ -44,6 +44,8 @@ class Record:
     reply: Reply | None = field(repr=False)
     content: str = field(repr=False)
     """Short hashes of the prompt, the pixels and the edits, for saying what has changed."""
+    token_labels: Mapping[str, Sequence[Any]] = field(default_factory=dict, repr=False)
+    """A value for each of its rows in the decoder."""
     images: Sequence[ImageRecord] = field(default=(), repr=False)
     regions: str | None = field(default=None, repr=False)
     """The key of its regions' boxes, if it has regions."""

@@ -1,19 +1,21 @@
 """The rows that some examples have in one stack: their values, pooling and description."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from caches import Entries, Store
 from interp.cache.records import Record
-from interp.errors import InputError
-from interp.layers import StackName, Tap
-from interp.rows.pooling import Pooling, pool_examples
+from interp.errors import InputError, listed
+from interp.layers import StackName, Tap, is_named
+from interp.rows.identity import RowIds, numbered_ids, pooled_ids
+from interp.rows.info import ROW_ID
+from interp.rows.pooling import EXAMPLE_POOLS, Pooling, example_pooling, pool_examples
 
 BOX = ["x0", "y0", "x1", "y1"]
 _OWN_COLUMNS = (
@@ -34,6 +36,7 @@ class StoredRows:
         self._records = records
         self._stack = stack
         self._stored_pool = store.manifest.settings["pool"]
+        self._tokens = store.manifest.settings["tokens"]
 
     @cached_property
     def entries(self) -> Entries:
@@ -56,7 +59,52 @@ class StoredRows:
             return rows
         if pool == "regions":
             return self.region_pooling(rows)
-        return pool_examples(rows, self.lengths, pool)
+        return pool_examples(
+            rows, self.lengths, self._first_positions, pool=pool, tokens=self._tokens
+        )
+
+    @property
+    def has_row_ids(self) -> bool:
+        """Format 1 has none."""
+        return self.entries.have(ROW_ID)
+
+    def row_ids(self, pool: str | None, *, by_entry: bool) -> RowIds:
+        """One for each row of `vectors`. `by_entry` tells only whole entries apart."""
+        if by_entry:
+            keys = [str(record.keys(self._stack).rows) for record in self._records]
+            ids = np.concatenate([*map(numbered_ids, keys, self.lengths)])
+        else:
+            ids = self.entries.read(ROW_ID).numpy()
+        pooling = self._pooling(pool)
+        return pooled_ids(pooling, ids) if pooling else ids
+
+    def at_first_token(self, pool: str | None) -> Bool[np.ndarray, " row"]:
+        """Which rows of `vectors` are, or mix in, position 0 without that having been asked for."""
+        was_asked_for = not is_named(self._tokens) or pool == "mean-with-first"
+        at_0 = (self._positions == 0) & (not was_asked_for)
+        pooling = self._pooling(pool)
+        return pooling.draws_on(at_0) if pooling else at_0
+
+    def _pooling(self, pool: str | None) -> Pooling | None:
+        """Which stored rows make each row of `vectors`. None if they are the same."""
+        self._check(pool)
+        if pool is None or pool == self._stored_pool:
+            return None
+        if pool == "regions":
+            return self.region_pooling
+        return example_pooling(self.lengths, self._first_positions, pool=pool, tokens=self._tokens)
+
+    @cached_property
+    def _positions(self) -> Int64[np.ndarray, " row"]:
+        """In the decoder's sequence, and else -1."""
+        positions = self.entries.read("position").numpy()
+        return positions if self._stack == "decoder" else np.full_like(positions, -1)
+
+    @cached_property
+    def _first_positions(self) -> list[int]:
+        if self._stored_pool:  # only tokens are left out of a mean, not parts of a span
+            return [-1] * len(self._records)
+        return list(self._positions[np.cumsum(self.lengths, dtype=int) - self.lengths].tolist())
 
     @cached_property
     def region_pooling(self) -> Pooling:
@@ -82,13 +130,13 @@ class StoredRows:
         self._check(pool)
         if (pool or self._stored_pool) == "regions":
             return self._table(self._n_regions, self._region_columns())
-        if pool in ("mean", "concat"):
+        if pool in EXAMPLE_POOLS:
             return self._table([1] * len(self._records), {})
         return self._table(self.lengths, self._token_columns())
 
     def _check(self, pool: str | None) -> None:
-        if pool not in (None, self._stored_pool, "regions", "mean", "concat"):
-            raise InputError(f"There is no pool {pool!r}. Use 'regions', 'mean' or 'concat'.")
+        if pool not in (None, self._stored_pool, "regions", *EXAMPLE_POOLS):
+            raise InputError(f"There is no pool {pool!r}. Use 'regions', {listed(EXAMPLE_POOLS)}.")
 
     def _table(self, counts: Sequence[int], columns: Columns) -> pd.DataFrame:
         examples = pd.DataFrame(
@@ -103,12 +151,14 @@ class StoredRows:
         if not self._records:
             return {}
         token_id = self.entries.read("token_id").numpy()
+        labels = [record.token_labels for record in self._records]
         return {
             "position": self.entries.read("position").numpy(),
             "token_id": token_id,
             **_place_columns(self.entries),
             "token_text": pd.Series(token_id).map(self._store.vocabulary).astype("str"),
             "thumbnail": self._thumbnails(),
+            **(_label_columns(labels, self.lengths) if self._stack == "decoder" else {}),
         }
 
     def _region_columns(self) -> Columns:
@@ -116,14 +166,7 @@ class StoredRows:
         columns: Columns = {"region": np.concatenate([np.arange(count) for count in counts])}
         if self._with_regions:
             columns |= _place_columns(self._regions)
-        names = dict.fromkeys(name for record in self._records for name in record.region_labels)
-        for name in names:
-            columns[label_column(name)] = [
-                value
-                for record, count in zip(self._records, counts, strict=True)
-                for value in record.region_labels.get(name, [None] * count)
-            ]
-        return columns
+        return columns | _label_columns([r.region_labels for r in self._records], counts)
 
     def _thumbnails(self) -> Bool[np.ndarray, " row"]:
         if self.entries.have("thumbnail"):
@@ -156,3 +199,18 @@ class StoredRows:
 def _place_columns(entries: Entries) -> Columns:
     corners = entries.read("box").numpy().T
     return {"image": entries.read("image").numpy(), **dict(zip(BOX, corners, strict=True))}
+
+
+def _label_columns(
+    labels: Sequence[Mapping[str, Sequence[object]]], counts: Sequence[int]
+) -> Columns:
+    """From each example's labels of its rows, and its number of rows."""
+    names = dict.fromkeys(name for of_example in labels for name in of_example)
+    return {
+        label_column(name): [
+            value
+            for of_example, count in zip(labels, counts, strict=True)
+            for value in of_example.get(name, [None] * count)
+        ]
+        for name in names
+    }

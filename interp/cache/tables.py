@@ -29,13 +29,15 @@ def tile_tokens(table: pd.DataFrame) -> Int64[np.ndarray, " token"]:
 def find_label(cache: Cache, name: str) -> tuple[str, bool]:
     """The table's column for a label, and whether regions carry it."""
     label, of_regions = label_name(cache, name)
+    if any(label in record.token_labels for record in cache.examples):
+        raise InputError(f"{label!r} is a label of tokens. Name one of examples or of regions.")
     return label_column(label), of_regions
 
 
 def label_name(cache: Cache, name: str) -> tuple[str, bool]:
     """A label as it is stored, given in any letter case, and whether regions carry it."""
     of_regions = {label for record in cache.examples for label in record.region_labels}
-    known = of_regions | {label for record in cache.examples for label in record.labels}
+    known = of_regions | {n for r in cache.examples for n in (*r.labels, *r.token_labels)}
     matches = [name] if name in known else [k for k in known if plain_name(k) == plain_name(name)]
     if len(matches) != 1:
         raise InputError(f"The cache has no label {name!r}. It has {listed(sorted(known))}.")

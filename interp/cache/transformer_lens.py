@@ -28,7 +28,8 @@ def activation_cache(
     tensors = {
         name: values for tap, values in activations.items() for name in _hook_names(tap, n_layers)
     }
-    return ActivationCache(tensors, SimpleNamespace(cfg=SimpleNamespace(n_layers=n_layers)))
+    config = SimpleNamespace(n_layers=n_layers, attn_only=False)
+    return ActivationCache(tensors, SimpleNamespace(cfg=config))
 
 
 def _hook_names(tap: Tap, n_layers: int) -> list[str]:
@@ -36,7 +37,8 @@ def _hook_names(tap: Tap, n_layers: int) -> list[str]:
         return ["ln_final.hook_out"]
     if tap.site != "residual":
         return [f"blocks.{tap.layer}.{_BLOCK_HOOKS.get(tap.site, f'hook_{tap.site}')}"]
-    names = []
+    # Layer 0 has any position embedding in it already.
+    names = ["hook_embed"] if tap.layer == 0 else []
     if tap.layer < n_layers:
         names.append(f"blocks.{tap.layer}.hook_resid_pre")
     if tap.layer > 0:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from caches import Block
@@ -10,7 +11,7 @@ from interp.encoding.encoder import Encoder
 from interp.errors import InputError
 from interp.layers import Tap
 from interp.models.hardware import dtype_name
-from interp.rows.info import as_tensors
+from interp.rows.info import ROW_ID, as_tensors
 from interp.rows.pooling import Pooling
 from interp.tracing.activations import Activations
 
@@ -36,6 +37,7 @@ def _block(
 ) -> Block:
     tensors = {str(tap): values for tap, values in rows.items()}
     tensors |= as_tensors([job.stored_rows(encoder.model) for job in jobs])
+    tensors[ROW_ID] = torch.from_numpy(np.concatenate([job.row_ids(encoder.model) for job in jobs]))
     return Block(kind, [job.key for job in jobs], [job.n_rows for job in jobs], tensors, ready)
 
 

@@ -13,7 +13,7 @@ from interp.models.architecture import Architecture
 from interp.models.sites import BUILT_IN, SITES
 from interp.rows.info import INFO_TENSORS
 
-_INFO_BYTES = 41
+_INFO_BYTES = 49
 """Of one row."""
 
 

@@ -1,6 +1,7 @@
 """Spreading a capture over Ray workers, each with a model, all writing to one shared folder."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -118,7 +119,9 @@ def fill_with_ray(
 
 def _crew(ray: ModuleType, model: Model, n_workers: int | None) -> _Crew:
     resources = ray.cluster_resources()
-    n_gpus = 0 if str(model.recipe.device) == "cpu" else int(resources.get("GPU", 0))
+    # Ray counts the GPU of Apple silicon too, which is not CUDA.
+    is_apple = sys.platform == "darwin" and len(ray.nodes()) == 1
+    n_gpus = 0 if str(model.recipe.device) == "cpu" or is_apple else int(resources.get("GPU", 0))
     n_cpus = int(resources.get("CPU", 0))
     n_workers = n_workers or n_gpus or len(ray.nodes())
     if n_workers > (n_gpus or n_cpus):

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from caches import Block, ShardWriter, Transaction
 from caches.manifest import Identity
 from interp.capturing.computing import compute
@@ -19,6 +17,7 @@ from interp.encoding.encoder import Encoder
 from interp.errors import OUT_OF_MEMORY, InputError
 from interp.examples import Example
 from interp.layers import StackName, Tap
+from interp.models.hardware import is_out_of_memory
 
 WINDOW_TOKENS = 2**19
 Progress = Generator[int, None, None]
@@ -106,7 +105,9 @@ def fill(
             for block in compute(encoder, jobs, window.taps):
                 writer.add(block)
                 yield len(block.keys)
-        except torch.OutOfMemoryError:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise InputError(OUT_OF_MEMORY) from None
 
 

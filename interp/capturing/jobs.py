@@ -9,11 +9,13 @@ from caches import digest
 from interp.edits import Edits
 from interp.encoding.encoder import Encoder
 from interp.encoding.rows import POOLS, PooledRows, patch_rows, pooled_rows, token_rows
+from interp.encoding.selection import check_nothing_wanted_is_cut
 from interp.errors import InputError, about, listed
 from interp.examples import Example
-from interp.layers import Layer, Layers, StackName, Tokens, by_depth, choose_layers
+from interp.layers import Layer, Layers, StackName, Tokens, by_depth, choose_layers, stored_tokens
 from interp.models.architecture import Architecture
 from interp.models.model import Model
+from interp.rows.identity import RowIds, numbered_ids, pooled_ids, prefix_ids
 from interp.rows.info import RowInfo
 from interp.tracing.requests import Request, make_requests, token_keys
 
@@ -30,9 +32,7 @@ class Selection:
 def make_selection(tokens: Tokens, pool: str | None, edits: Edits) -> Selection:
     if pool is not None and pool not in POOLS:
         raise InputError(f"There is no pool {pool!r}. Use {listed(POOLS)}, or none.")
-    if isinstance(tokens, str):
-        return Selection(tokens, pool, edits)
-    return Selection(torch.as_tensor(tokens).reshape(-1).tolist(), pool, edits)
+    return Selection(stored_tokens(tokens), pool, edits)
 
 
 def layers_by_site(
@@ -63,6 +63,12 @@ class Job:
     def stored_rows(self, model: Model) -> RowInfo:
         return self.pooled.info if self.pooled else _read_rows(model, self.request, self.stack)
 
+    def row_ids(self, model: Model) -> RowIds:
+        if self.stack == "tower":
+            return numbered_ids(self.key, self.n_rows)
+        ids = prefix_ids(token_keys(model.architecture, self.request))[self.request.positions]
+        return pooled_ids(self.pooled.pooling, ids) if self.pooled else ids
+
 
 def make_jobs(
     encoder: Encoder, selection: Selection, examples: Sequence[Example], stack: StackName
@@ -74,6 +80,9 @@ def make_jobs(
 def make_job(encoder: Encoder, selection: Selection, request: Request, stack: StackName) -> Job:
     model = encoder.model
     prompt = request.prompt
+    if prompt.lost_reasoning:
+        with about(prompt.example.title):
+            check_nothing_wanted_is_cut(prompt, selection.tokens)
     content: list[object]
     if stack == "tower":
         content = [[picture.digest for picture in prompt.pictures]]

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import sys
 import tempfile
 import warnings
 import weakref
@@ -11,15 +12,19 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from tqdm.auto import tqdm
+
 from caches import CacheError, Store, Transaction, read_manifest
 from caches.manifest import Identity
 from caches.transaction import recorded_identities
+from interp.arguments import COUNT, INDEX, NAMES, TEXT, checked, list_of
 from interp.cache.reading import Cache
 from interp.capturing.contents import Contents, Task
 from interp.capturing.distributed import fill_with_ray
 from interp.capturing.filling import Destination, Progress, fill_here
 from interp.capturing.jobs import Selection, layers_by_site, make_selection
 from interp.capturing.previous import Previous, previous_cache
+from interp.capturing.summary import MANY_IMAGE_TOKENS, summary
 from interp.capturing.survey import Survey, survey_examples
 from interp.capturing.update import Update
 from interp.edits import Edits, check_ids, describe_edits
@@ -38,6 +43,13 @@ class PartDone(Exception):
     """One shard of a run has ended well, and there is no cache to return until the others do."""
 
 
+@checked(
+    site=NAMES,
+    workers=COUNT,
+    ray_address=TEXT,
+    shard=list_of(INDEX, "(number, count)", n=2),
+    command=TEXT,
+)
 def capture(
     model: Model,
     examples: Inputs,
@@ -57,10 +69,11 @@ def capture(
 ) -> Cache:
     """Cache activations in `out`, or in a folder that lasts as long as the returned cache.
 
-    `tokens` is "image", "last", "all", "response", a span's name or a list of positions; by
-    default "image" if every example has one, and else "last". `layers=None` is every layer.
-    `pool` stores the tokens' "mean", one row for each of the "regions", or one for each of a
-    span's "parts".
+    `tokens` is "image", "last", "all", "response", "assistant", a span's name, positions or a
+    slice; by default "image" if every example has one, and else "last". `layers=None` is every
+    layer. `pool` stores the tokens' "mean" (without position 0, unlike "mean-with-first"), the
+    "last" of them, one row for each of the "regions", or one for each of a span's "parts".
+    With `progress` it first prints how it has read the examples.
 
     Calling again resumes, and computes only the examples, layers and sites that were added. The
     folder keeps the layers that it has, and the returned cache shows those that were asked for.
@@ -94,7 +107,9 @@ def capture(
         # Examples are checked before the weights are identified, which may mean a download.
         asked = Contents.of(model.architecture, wanted)
         survey = survey_examples(encoder, selection, asked.stacks, given, progress=progress)
-        _warn_of_unknown_geometry(model, survey)
+        if progress:
+            tqdm.write(summary(encoder, selection, survey), file=sys.stderr)
+        _warn_about_images(model, survey)
         identity = Identity(**model.settings(), tokens=selection.tokens, pool=selection.pool)
         previous = previous_cache(folder, identity)
         contents = _with_kept_layers(asked, previous, survey, overwrite=overwrite)
@@ -141,12 +156,19 @@ def _in_recorded_dtype(model: Model, folder: Path) -> Model:
     return model
 
 
-def _warn_of_unknown_geometry(model: Model, survey: Survey) -> None:
+def _warn_about_images(model: Model, survey: Survey) -> None:
+    if survey.most_image_tokens > MANY_IMAGE_TOKENS:
+        warnings.warn(
+            f"An image takes {survey.most_image_tokens:,} tokens, which is slow, and more than "
+            "some analyses accept. To limit that, load the model with max_image_tokens=1024, or "
+            "pass --max-image-tokens.",
+            stacklevel=4,
+        )
     if survey.pictures and not model.architecture.vision:
         warnings.warn(
             f"The token geometry of {model.name} is unknown: its activations are cached, "
             "but they have no boxes and cannot be mapped onto regions.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -1,5 +1,6 @@
 """Checking every example before the model runs, and noting what a cache will say about each."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -17,12 +18,14 @@ from interp.encoding.pictures import Picture
 from interp.encoding.prompts import Prompt
 from interp.encoding.regions import regions_of
 from interp.encoding.rendering import rendering_of
+from interp.encoding.token_labels import row_labels
 from interp.errors import about
 from interp.examples import Example
 from interp.images import preview
 from interp.layers import StackName
 from interp.rows.pooling import Pooling
 from interp.rows.spec import Rendering
+from interp.text import Json
 from interp.tracing.requests import Request, make_requests
 
 CONTENT_PARTS = ("prompt", "pixels", "edits")
@@ -53,6 +56,13 @@ class Survey:
         self.pictures: dict[str, Picture] = {}
         self.token_ids: set[int] = set()
         """Those that are stored as rows of their own."""
+        self.first_prompt: Prompt | None = None
+        self.n_chosen: set[int] = set()
+        """How many tokens examples have among those that are chosen."""
+        self.last_chosen: Counter[int] = Counter()
+        """How many examples' chosen tokens end with each token id."""
+        self.n_without_reasoning = 0
+        self.most_image_tokens = 0
         self.stacks = stacks
         self._encoder = encoder
         self._selection = selection
@@ -91,15 +101,20 @@ class Survey:
         tower = keys.get("tower", StackKeys(None, None))
         self.pictures.update({picture.digest: picture for picture in prompt.pictures})
         self._renderings.add(rendering_of(self._encoder.model, prompt))
-        messages = _stored_messages(example)
+        self._count(request)
+        messages = _stored_messages(prompt)
+        group = _default_group(prompt, messages) if example.group is None else example.group
+        if example.prefill:
+            messages.append(Message(role="assistant", content=example.prefill))
         record = Record(
             id=example.id,
-            group=_default_group(prompt, messages) if example.group is None else example.group,
+            group=group,
             labels=example.labels,
             region_labels=example.region_labels,
             messages=messages,
             reply=example.reply,
             content=_content(request),
+            token_labels=self._token_labels(request),
             images=[_image_record(prompt, index) for index in range(len(prompt.pictures))],
             regions=None if example.regions is None else self._add_boxes(prompt),
             rows=decoder.rows,
@@ -108,6 +123,28 @@ class Survey:
             patch_weights=tower.weights,
         )
         self.records.append(record)
+
+    def _count(self, request: Request) -> None:
+        prompt = request.prompt
+        self.first_prompt = self.first_prompt or prompt
+        self.n_chosen.add(len(request.positions))
+        self.last_chosen[int(prompt.ids[request.positions[-1]])] += 1
+        self.n_without_reasoning += bool(prompt.lost_reasoning)
+        self.most_image_tokens = max([self.most_image_tokens, *map(len, prompt.visual)])
+
+    def _token_labels(self, request: Request) -> dict[str, list[Json]]:
+        prompt = request.prompt
+        if not prompt.example.token_labels:
+            return {}
+        selection = self._selection
+        with about(prompt.example.title):
+            return row_labels(
+                self._encoder,
+                prompt,
+                request.positions,
+                tokens=selection.tokens,
+                pool=selection.pool,
+            )
 
     def _add_entry(self, request: Request, stack: StackName) -> StackKeys:
         prompt = request.prompt
@@ -119,6 +156,8 @@ class Survey:
                 self.jobs[job.key] = job
             if stack == "decoder" and not job.pooled:
                 self.token_ids.update(prompt.ids[request.positions].tolist())
+            elif stack == "decoder" and self._selection.pool == "last":
+                self.token_ids.add(int(prompt.ids[request.positions[-1]]))
         has_weights = prompt.example.regions is not None and not job.pooled
         return StackKeys(job.key, self._add_weights(job) if has_weights else None)
 
@@ -186,8 +225,11 @@ def _content(request: Request) -> str:
     return " ".join(hashes[part][:8] for part in CONTENT_PARTS)
 
 
-def _stored_messages(example: Example) -> list[Message]:
+def _stored_messages(prompt: Prompt) -> list[Message]:
     """The conversation as text. An image leaves its file's name, and none of its path."""
+    example = prompt.example
+    if example.token_ids is not None:
+        return [Message(role="user", content=prompt.text)]
     messages = []
     for turn in example.turns:
         content = ""

@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
+from interp.encoding.arrival import ArrivalCheck
+from interp.encoding.conversations import Conversation
 from interp.encoding.pictures import Picture, Pictures
 from interp.encoding.prompts import Layout, Positions, Prompt
 from interp.encoding.regions import AreaWeights
-from interp.encoding.rendering import locate, render, uses_template
+from interp.encoding.rendering import render, uses_template
+from interp.encoding.spans import locate
 from interp.errors import InputError, about, first_line
 from interp.examples import Example
 from interp.models.model import Model
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
     from transformers import BatchEncoding, BatchFeature
 
 _TOKENIZED_TOGETHER = 512
+_IMAGE_LEFT_OUT = (
+    "The model's chat template leaves out one of its images. Put images in the user's turns."
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class _Rendered:
     text: str
     pictures: list[Picture]
     layouts: list[Layout]
+    lost_reasoning: Sequence[int] = ()
 
 
 class Encoder:
@@ -40,6 +47,8 @@ class Encoder:
         self.model = model
         self.pictures = Pictures()
         self.area_weights = AreaWeights()
+        self._arrival = ArrivalCheck(model)
+        self._unknown_id = model.tokenizer.unk_token_id
         self._layout = lru_cache(4096)(self._measure_layout)
 
     def forget_images(self) -> None:
@@ -67,13 +76,24 @@ class Encoder:
         if limit and n_tokens > limit:
             raise InputError(
                 f"It has {n_tokens:,} tokens, but {self.model.name} takes at most {limit:,}. "
-                "Shorten it, or use smaller images: nothing is truncated."
+                "Shorten it, or shrink images with max_image_tokens: nothing is truncated."
             )
+
+    def check_token_ids(self, ids: Sequence[int]) -> None:
+        n_known = self.model.architecture.vocabulary_size
+        if unknown := [id for id in ids if not 0 <= id < n_known]:
+            raise InputError(f"There is no token {unknown[0]}: {self.model.name} has {n_known:,}.")
+
+    def ends_with_closed_turn(self, prompt: Prompt) -> bool:
+        example = prompt.example
+        return uses_template(self.model, example) and example.turns[-1]["role"] == "assistant"
 
     def span(self, prompt: Prompt, name: str) -> list[Positions]:
         """For each part of a span, the tokens that overlap it. A part that is None has none."""
         if prompt.lacks_geometry:
             raise InputError("Spans cannot be placed among this model's visual tokens.")
+        if prompt.example.token_ids is not None:
+            raise InputError(f"It is given as token_ids, so choose positions, not {name!r}.")
         encoded = self._tokenize(
             self._expand(prompt.text, prompt.layouts),
             special=self._adds_special(prompt.example, prompt.text),
@@ -86,7 +106,10 @@ class Encoder:
                 len(self._expand(prompt.text[:end], prompt.layouts)) for end in characters or (0, 0)
             )
             overlaps = (token_starts < stop) & (token_stops > start) & (start < stop)
-            parts.append(np.flatnonzero(overlaps))
+            positions = np.flatnonzero(overlaps) + prompt.bos_shift
+            if characters and not (positions >= 0).any():
+                raise InputError(f"A part of the span {name!r} holds no token.")
+            parts.append(positions[positions >= 0])
         return parts
 
     def process(self, example: Example, text: str, pictures: list[Picture]) -> BatchFeature:
@@ -124,38 +147,106 @@ class Encoder:
     def _render(self, example: Example) -> _Rendered:
         model = self.model
         with about(example.title):
-            sources = example.images
+            if example.token_ids is not None:
+                self.check_token_ids(example.token_ids)
+                return _Rendered(example, model.tokenizer.decode(example.token_ids), [], [])
+            conversation = Conversation.of(example)
+            parts = (part for turn in conversation.turns for part in turn["content"])
+            sources = [part["image"] for part in parts if part["type"] == "image"]
             if sources and not model.sees:
                 raise InputError(
                     f"It has an image, but {model.name} reads only text. "
                     "Use a vision-language model."
                 )
             pictures = [self.pictures.get(source) for source in sources]
-            text = render(model, example)
-            if model.architecture.vision is None:
-                return _Rendered(example, text, pictures, [])
-            marker = model.processor.image_token
-            if text.count(marker) != len(pictures):
-                raise InputError(
-                    f"Its text has {text.count(marker)} of the model's image marker {marker} for "
-                    f"{len(pictures)} images. Remove the marker from the prompt."
-                )
-            layouts = [self._layout(picture.size) for picture in pictures]
-        return _Rendered(example, text, pictures, layouts)
+            text = render(model, example, conversation)
+            lost_reasoning = self._arrival.lost_reasoning(example, conversation, text)
+            layouts = []
+            if model.architecture.vision:
+                self._check_image_markers(text, len(pictures))
+                layouts = [self._layout(picture.size) for picture in pictures]
+        return _Rendered(example, text, pictures, layouts, lost_reasoning)
 
-    def _prompt(self, rendered: _Rendered, prompt_ids: list[int]) -> Prompt:
+    def _check_image_markers(self, text: str, n_images: int) -> None:
+        marker = self.model.processor.image_token
+        if text.count(marker) > n_images:
+            raise InputError(
+                f"Its text has {text.count(marker)} of the model's image marker {marker} for "
+                f"{n_images} images. Remove the marker from the prompt."
+            )
+        if text.count(marker) < n_images:
+            raise InputError(_IMAGE_LEFT_OUT)
+
+    def _prompt(self, rendered: _Rendered, text_ids: list[int]) -> Prompt:
         example = rendered.example
         with about(example.title):
-            if rendered.pictures and not rendered.layouts:
-                # Only the processor itself knows how many tokens such a model gives an image.
-                processed = self.process(example, rendered.text, rendered.pictures)
-                prompt_ids = processed["input_ids"][0].tolist()
+            if example.token_ids is not None:
+                text_ids = list(example.token_ids)
+            elif rendered.pictures and not rendered.layouts:
+                text_ids = self._processed_ids(rendered)
+            else:
+                self._check_known(rendered.text, text_ids)
+            prompt_ids = self._with_bos(text_ids, example.bos)
             ids = np.array([*prompt_ids, *self._reply_ids(example)], dtype=np.int64)
             self.check_length(len(ids))
             visual = []
             if rendered.pictures:
                 visual = self._visual_positions(ids[: len(prompt_ids)], rendered.layouts)
-        return Prompt(example, rendered.text, ids, rendered.pictures, rendered.layouts, visual)
+                self._check_image_tokens(visual, len(rendered.pictures))
+        return Prompt(
+            example,
+            rendered.text,
+            ids,
+            rendered.pictures,
+            rendered.layouts,
+            visual,
+            bos_shift=len(prompt_ids) - len(text_ids),
+            lost_reasoning=rendered.lost_reasoning,
+        )
+
+    def _processed_ids(self, rendered: _Rendered) -> list[int]:
+        """Only the processor itself knows how many tokens an unknown family gives an image."""
+        marker = getattr(self.model.processor, "image_token", None)
+        if isinstance(marker, str) and 0 < rendered.text.count(marker) < len(rendered.pictures):
+            raise InputError(_IMAGE_LEFT_OUT)
+        try:
+            processed = self.process(rendered.example, rendered.text, rendered.pictures)
+        except (ValueError, IndexError) as error:
+            raise InputError(f"The model's processor refuses it: {first_line(error)}.") from None
+        return list(processed["input_ids"][0].tolist())
+
+    def _check_known(self, text: str, ids: list[int]) -> None:
+        """Some tokenizers have one token for all the text that they have no tokens for."""
+        if self._unknown_id is None or self._unknown_id not in ids[1:]:
+            return
+        tokenizer = self.model.tokenizer
+        has_other_use = self._unknown_id in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        if not has_other_use and ids.count(self._unknown_id) > text.count(tokenizer.unk_token):
+            raise InputError(
+                f"The model's tokenizer turns some of its text into {tokenizer.unk_token}. "
+                "Remove the characters that it does not know."
+            )
+
+    def _with_bos(self, ids: list[int], wanted: bool | None) -> list[int]:
+        bos = self.model.bos_token_id
+        if wanted is None or wanted == (ids[:1] == [bos]):
+            return ids
+        if not wanted:
+            return ids[1:]
+        if bos is None:
+            raise InputError(f"It has bos=True, but {self.model.name} has no BOS token.")
+        return [bos, *ids]
+
+    def _check_image_tokens(self, visual: list[Positions], n_images: int) -> None:
+        n_tokens = max(map(len, visual)) * len(visual) // n_images
+        limit = self.model.recipe.max_image_tokens
+        if not n_tokens and self.model.architecture.image_token_id is not None:
+            raise InputError(_IMAGE_LEFT_OUT)
+        if limit and n_tokens > limit:
+            raise InputError(
+                f"Its image takes {n_tokens:,} tokens, and this model's processor cannot be held "
+                f"to max_image_tokens={limit} on it. Raise that, or crop or shrink the image."
+            )
 
     def _measure_layout(self, size: tuple[int, int]) -> Layout:
         family = self.model.architecture.vision

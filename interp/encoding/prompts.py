@@ -1,5 +1,6 @@
 """An example as tokens, with the place and the box of every visual token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -49,6 +50,10 @@ class Prompt:
     """One for each picture, or none if the model's geometry is unknown."""
     visual: list[Positions] = field(default_factory=list)
     """The positions of each picture's tokens; all in one array if the geometry is unknown."""
+    bos_shift: int = 0
+    """1 if a BOS token was put before the tokens of `text`, and -1 if theirs was taken away."""
+    lost_reasoning: Sequence[int] = ()
+    """The turns whose reasoning the chat template has cut."""
 
     @property
     def lacks_geometry(self) -> bool:

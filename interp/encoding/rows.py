@@ -10,12 +10,12 @@ from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Positions, Prompt
 from interp.encoding.regions import need_geometry, regions_of
 from interp.errors import InputError
-from interp.layers import Tokens
+from interp.layers import Tokens, is_named
 from interp.models.model import Model
 from interp.rows.info import RowInfo
-from interp.rows.pooling import Pooling
+from interp.rows.pooling import Pooling, example_pooling
 
-POOLS = ("mean", "regions", "parts")
+POOLS = ("mean", "mean-with-first", "last", "regions", "parts")
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,12 @@ def pooled_rows(
     encoder: Encoder, prompt: Prompt, rows: RowInfo, *, tokens: Tokens, pool: str
 ) -> PooledRows:
     """`rows` are those of the selection `tokens`, and `pool` is one of POOLS."""
-    if pool == "mean":
-        return _mean_of(len(rows))
+    if pool == "last":
+        last = RowInfo(*(values[-1:] for values in vars(rows).values()))
+        return PooledRows(Pooling.means([len(rows)], len(rows) - 1), last)
+    if pool in ("mean", "mean-with-first"):
+        begins_at_0 = rows.position[0] == 0 and rows.token_id[0] >= 0
+        return _mean_of(len(rows), bool(begins_at_0), pool, str(tokens) if is_named(tokens) else 0)
     if pool == "regions":
         need_geometry(prompt)
         pooling = encoder.area_weights.pooling(prompt, rows)
@@ -70,9 +74,16 @@ def pooled_rows(
     in_part = np.stack([np.isin(rows.position, part) for part in encoder.span(prompt, tokens)])
     counts = torch.from_numpy(in_part).float()
     weights = counts / counts.sum(1, keepdim=True).clamp(min=1)
-    return PooledRows(Pooling.from_matrix(weights), RowInfo.blank(len(weights)))
+    pooling = Pooling.from_matrix(weights)
+    info = RowInfo.blank(len(weights))
+    info.position[pooling.draws_on(rows.position == 0)] = 0
+    return PooledRows(pooling, info)
 
 
 @lru_cache(1024)
-def _mean_of(n_rows: int) -> PooledRows:
-    return PooledRows(Pooling.means([n_rows]), RowInfo.blank(1))
+def _mean_of(n_rows: int, begins_at_0: bool, pool: str, tokens: str | int) -> PooledRows:
+    pooling = example_pooling([n_rows], [0 if begins_at_0 else -1], pool=pool, tokens=tokens)
+    info = RowInfo.blank(1)
+    if begins_at_0 and n_rows == 1 and pool == "mean":
+        info.position[0] = 0
+    return PooledRows(pooling, info)

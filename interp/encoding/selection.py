@@ -9,7 +9,7 @@ from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Positions, Prompt
 from interp.encoding.regions import region_positions
 from interp.errors import InputError
-from interp.layers import Regions, Tokens, choose_layers
+from interp.layers import Regions, Tokens, as_slice, choose_layers, is_named
 from interp.models.architecture import Architecture
 
 
@@ -23,7 +23,9 @@ def select(encoder: Encoder, prompt: Prompt, tokens: Tokens, regions: Regions = 
     """The tokens that touch `regions` if those are given, and else `tokens`, in sequence order."""
     if regions is not None:
         return region_positions(prompt, regions)
-    if isinstance(tokens, str):
+    if (stretch := as_slice(tokens)) is not None:
+        positions = np.arange(len(prompt.ids))[stretch]
+    elif isinstance(tokens, str):
         positions = _named_positions(encoder, prompt, tokens)
     else:
         positions = _numbered_positions(tokens, len(prompt.ids))
@@ -49,7 +51,10 @@ def _named_positions(encoder: Encoder, prompt: Prompt, name: str) -> Positions:
         return _image_positions(prompt)
     if name == "response" and prompt.example.reply:
         return np.arange(prompt.n_before_reply, n_tokens)
-    return np.unique(np.concatenate([np.empty(0, np.int64), *encoder.span(prompt, name)]))
+    parts = encoder.span(prompt, name)
+    if name == "assistant" and name not in prompt.example.spans:
+        parts.append(np.arange(prompt.n_before_reply, n_tokens))
+    return np.unique(np.concatenate([np.empty(0, np.int64), *parts]))
 
 
 def _image_positions(prompt: Prompt) -> Positions:
@@ -62,23 +67,49 @@ def _image_positions(prompt: Prompt) -> Positions:
     return np.concatenate([positions[~layout.in_thumbnail] for positions, layout in pairs])
 
 
+def edited_tokens(encoder: Encoder, prompt: Prompt, tokens: Tokens, regions: Regions) -> Positions:
+    """The tokens that an edit acts on, which are the same in a replay as they were in `generate`.
+
+    So what counts from the end means the prompt's end. An edit on the "response" also acts on the
+    token before it, from which the first token of the response is predicted.
+    """
+    if _counts_from_the_end(tokens):
+        prompt = replace(prompt, ids=prompt.ids[: prompt.n_before_reply])
+    positions = select(encoder, prompt, tokens, regions)
+    if regions is None and isinstance(tokens, str) and tokens == "response" and positions[0] > 0:
+        return np.concatenate([positions[:1] - 1, positions])
+    return positions
+
+
+def check_nothing_wanted_is_cut(prompt: Prompt, tokens: Tokens) -> None:
+    """Refuse rows that would lack reasoning which the user gave, and would expect in them."""
+    if not prompt.lost_reasoning:
+        return
+    turn = prompt.lost_reasoning[-1] + 1
+    in_last_turn = turn == len(prompt.example.turns)
+    if tokens == "all" or (in_last_turn and (tokens == "last" or not is_named(tokens))):
+        raise InputError(
+            f"The model's chat template cuts the reasoning of turn {turn}, "
+            f"so the tokens {tokens!r} would be without it. Remove the reasoning, choose the "
+            "tokens 'response', or give the last turn as prefill, with thinking on."
+        )
+
+
 def place_edit(encoder: Encoder, prompt: Prompt, edit: Edit) -> PlacedEdit:
     """The edit with its positions in this prompt, checked against the model."""
     n_valued = check_edit(encoder.model.architecture, edit)
-    if _counts_from_the_end(edit.tokens):
-        # That is the prompt's end, as it was while the reply was generated.
-        prompt = replace(prompt, ids=prompt.ids[: prompt.n_before_reply])
-    positions = select(encoder, prompt, edit.tokens, edit.regions)
+    positions = edited_tokens(encoder, prompt, edit.tokens, edit.regions)
     if n_valued is None:
         return PlacedEdit(edit, positions)
-    if not isinstance(edit.tokens, str):
-        as_given = np.reshape(edit.tokens, -1) % len(prompt.ids)
+    if edit.regions is None and not isinstance(edit.tokens, str | slice):
+        n_tokens = prompt.n_before_reply if _counts_from_the_end(edit.tokens) else len(prompt.ids)
+        as_given = np.reshape(edit.tokens, -1) % n_tokens
         if not np.array_equal(as_given, positions):
             raise InputError("An edit with a value for each token takes its positions in order.")
     if n_valued != len(positions):
         raise InputError(
             f"An edit has values for {n_valued} tokens, but acts on {len(positions)}. "
-            "Give one row, or one for each token."
+            "Say which with tokens= or regions=, or set them all alike with ablate(value=)."
         )
     return PlacedEdit(edit, positions)
 
@@ -93,4 +124,6 @@ def check_edit(architecture: Architecture, edit: Edit) -> int | None:
 
 
 def _counts_from_the_end(tokens: Tokens) -> bool:
+    if (stretch := as_slice(tokens)) is not None:
+        return any(bound is not None and bound < 0 for bound in (stretch.start, stretch.stop))
     return tokens == "last" if isinstance(tokens, str) else bool((np.array(tokens) < 0).any())

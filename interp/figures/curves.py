@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from matplotlib.typing import ColorType, LineStyleType
 
+from interp.arguments import TABLE, TEXT, checked, dict_of
 from interp.errors import InputError
 from interp.figures.style import COLOURS, one_panel, panels, styled
 
@@ -58,6 +59,7 @@ _MAX_MARKED_LAYERS = 7
 
 
 @styled
+@checked(curves=TABLE, kind=TEXT, beside=dict_of(TABLE, "a dict of tables by name"))
 def similarity(
     curves: pd.DataFrame, kind: str = "gap", *, beside: Mapping[str, pd.DataFrame] | None = None
 ) -> Figure:
@@ -78,6 +80,7 @@ def similarity(
 
 
 @styled
+@checked(curves=TABLE)
 def cosines(curves: pd.DataFrame) -> Figure:
     """Each gap in raw, centred and standardised cosine."""
     gaps = curves[curves["kind"] == "gap"]
@@ -98,6 +101,7 @@ def cosines(curves: pd.DataFrame) -> Figure:
 
 
 @styled
+@checked(curve=TABLE, beside=dict_of(TABLE, "a dict of tables by name"))
 def probe(curve: pd.DataFrame, *, beside: Mapping[str, pd.DataFrame] | None = None) -> Figure:
     """A probe's test score by layer, with its baselines."""
     tables = {"probe": curve, **_check_beside(beside)}

@@ -4,10 +4,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from interp.arguments import PATH, checked, of_class
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@checked(figure=of_class("Figure", "a matplotlib figure"), stem=PATH)
 def save(figure: "Figure", stem: str | os.PathLike[str]) -> None:
     """Write stem.png and stem.pdf."""
     Path(stem).parent.mkdir(parents=True, exist_ok=True)

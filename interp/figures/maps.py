@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
+from interp.arguments import ARRAY, INDEX, SWITCH, TABLE, TEXT, checked, of_class
 from interp.cache.reading import Cache
 from interp.cache.regions import region_similarity
 from interp.examples import Example
@@ -24,6 +25,13 @@ from interp.geometry import as_regions, bounding_boxes
 from interp.images import open_image
 from interp.layers import Layer
 
+_EFFECT_LEGENDS = {
+    "effect": "Change in logit difference",
+    "random_effect": "Change in logit difference (random edit)",
+    "recovered": "Share of the gap recovered",
+    "logit_difference": "Logit difference",
+}
+
 _Boxes: TypeAlias = Float[Tensor, "n 4"] | Float[np.ndarray, "n 4"] | Sequence[Sequence[float]]
 _MAX_TICKS = 24
 """A side of a matrix with more names than this shows only _N_SPARSE_TICKS of them."""
@@ -31,6 +39,7 @@ _N_SPARSE_TICKS = 9
 
 
 @styled
+@checked(region=INDEX)
 def heatmaps(cache: Cache, id: str, region: int, layers: Sequence[Layer] | None = None) -> Figure:
     """One region's similarity to all others on its image, at five layers from first to last."""
     image_of_region = cache.select([id]).table(pool="regions")["image"].to_numpy()
@@ -58,6 +67,7 @@ def heatmaps(cache: Cache, id: str, region: int, layers: Sequence[Layer] | None 
 
 
 @styled
+@checked(table=TABLE, column=TEXT, title=TEXT)
 def effects(
     table: pd.DataFrame, example: Example, column: str = "effect", *, title: str = ""
 ) -> Figure:
@@ -66,9 +76,7 @@ def effects(
     if "token" in table:
         tokens = table["token"].iloc[: len(by_layer.columns)]
         by_layer.columns = [f"{position} {token!r}" for position, token in enumerate(tokens)]
-    legend = "Change in logit difference"
-    if column != "effect":
-        legend += " (random edit)"
+    legend = _EFFECT_LEGENDS.get(column, column)
 
     places = by_layer.columns.tolist()
     places_are_regions = not any(isinstance(place, str) for place in places)
@@ -85,6 +93,7 @@ def effects(
 
 
 @styled
+@checked(image=of_class("Image", "a PIL image"), token_boxes=ARRAY, region_boxes=ARRAY)
 def token_grid(image: Image.Image, token_boxes: _Boxes, region_boxes: _Boxes = ()) -> Figure:
     """Visual tokens over the image in blue, and regions in orange."""
     figure, axes = one_panel((5, 5.6))
@@ -96,6 +105,7 @@ def token_grid(image: Image.Image, token_boxes: _Boxes, region_boxes: _Boxes = (
 
 
 @styled
+@checked(table=TABLE, x=TEXT, y=TEXT, legend=TEXT, signed=SWITCH)
 def matrix(table: pd.DataFrame, *, x: str, y: str, legend: str, signed: bool = False) -> Figure:
     """A table of numbers as a heatmap."""
     figure, axes = one_panel((4.6, 4.2))

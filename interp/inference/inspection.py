@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from interp import figures
+from interp.arguments import checked
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Prompt
 from interp.encoding.regions import regions_of
@@ -36,6 +37,7 @@ class Inspection:
         return "\n".join([*facts, "", self.tokens.to_string(index=False)])
 
 
+@checked()
 def inspect(model: Model, example: Example) -> Inspection:
     """The architecture and one example's token layout. The model does not run."""
     with about(example.title):

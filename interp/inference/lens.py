@@ -6,11 +6,14 @@ import numpy as np
 import pandas as pd
 import torch
 
+from interp.arguments import NOTHING, REGION_NUMBERS, SWITCH, checked
 from interp.encoding.encoder import Encoder
+from interp.encoding.regions import region_positions
 from interp.encoding.rows import pooled_rows, token_rows
 from interp.errors import about
 from interp.examples import Example
-from interp.layers import Layers, Tap, Tokens, choose_layers
+from interp.inference.spellings import check_open
+from interp.layers import Layers, Regions, Tap, Tokens, choose_layers, stored_tokens
 from interp.models.model import Model
 from interp.results.model_sources import examples_source, model_options, model_source
 from interp.results.provenance import Provenance
@@ -22,41 +25,49 @@ _ROWS_AT_ONCE = 256
 """A vocabulary's logits take about 1 MB a row."""
 
 
+@checked(regions=REGION_NUMBERS | SWITCH | NOTHING)
 def logit_lens(
     model: Model,
     example: Example,
     *,
     tokens: Tokens = "last",
-    regions: bool = False,
+    regions: Regions | bool = False,
     layers: Layers = None,
     top: int = 5,
 ) -> pd.DataFrame:
     """The likeliest tokens when a layer goes straight through the final norm and the head.
 
-    It has a line for each layer, rank and position, or with `regions` area-weighted region.
+    It has a line for each layer, rank and position, or with `regions` area-weighted region:
+    those with these numbers, or with True all.
     """
     taps = [Tap("residual", k) for k in choose_layers(layers, model.architecture.layers())]
     encoder = Encoder(model)
-    (request,) = make_requests(encoder, [example], tokens="image" if regions else tokens)
+    by_region = regions is not None and regions is not False
+    (request,) = make_requests(encoder, [example], tokens="image" if by_region else tokens)
     pooling = None
     places = request.positions
-    if regions:
-        rows = token_rows(request.prompt, request.positions)
-        with about(example.title):
+    with about(example.title):
+        if by_region:
+            rows = token_rows(request.prompt, request.positions)
             pooled = pooled_rows(encoder, request.prompt, rows, tokens="image", pool="regions")
-        pooling = pooled.pooling
-        places = np.arange(pooling.n_pooled)
+            pooling = pooled.pooling
+            places = np.arange(pooling.n_pooled)
+            if regions is not True:
+                region_positions(request.prompt, regions)  # which refuses a number that it lacks
+                places = np.unique(np.reshape(regions or 0, -1))
+        elif isinstance(tokens, str) and tokens == "last":
+            check_open(encoder, request.prompt)
     runner = Runner(encoder)
     (streams,) = runner.read([request], taps)
     tables = []
     for tap in taps:
-        stream = pooling(streams[tap]) if pooling else streams[tap]
+        stream = pooling(streams[tap])[places] if pooling else streams[tap]
         normed = stream if tap.layer == "final" else runner.engine.normed(stream)
-        best = [runner.engine.logits(x).softmax(-1).topk(top) for x in normed.split(_ROWS_AT_ONCE)]
+        best = [runner.logits(x).softmax(-1).topk(top) for x in normed.split(_ROWS_AT_ONCE)]
         token_ids = torch.cat([part.indices for part in best]).flatten().tolist()
         table = {
             "layer": tap.layer,
-            "region" if regions else "position": places.repeat(top),
+            "region" if by_region else "position": places.repeat(top),
             "rank": np.tile(np.arange(1, top + 1), len(places)),
             "token": encoder.token_texts(token_ids),
             "probability": torch.cat([part.values for part in best]).flatten().tolist(),
@@ -89,19 +100,20 @@ class Lens(Result):
         )
 
 
+@checked(regions=REGION_NUMBERS | SWITCH | NOTHING)
 def lens_analysis(
     model: Model,
     example: Example,
     *,
     tokens: Tokens = "last",
-    regions: bool = False,
+    regions: Regions | bool = False,
     layers: Layers = None,
     top: int = 5,
 ) -> Lens:
     """`logit_lens` as a result, which prints a summary and can be saved for a report."""
     chosen = choose_layers(layers, model.architecture.layers())
     table = logit_lens(model, example, tokens=tokens, regions=regions, layers=chosen, top=top)
-    options = {"tokens": tokens, "regions": regions, "layers": chosen, "top": top}
+    options = {"tokens": stored_tokens(tokens), "regions": regions, "layers": chosen, "top": top}
     sources = [model_source(model), examples_source([Encoder(model).encode(example)])]
     return Lens(
         table,

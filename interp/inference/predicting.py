@@ -9,9 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.arguments import SWITCH, checked, of_class
 from interp.capturing.jobs import Job, Selection, make_jobs
 from interp.encoding.encoder import Encoder
+from interp.encoding.rendering import rendering_of
 from interp.errors import InputError
+from interp.examples import Example
 from interp.inference.warm_prefix import WarmPrefix
 from interp.inputs import Inputs, read_examples
 from interp.layers import Layer, Tap, depth
@@ -49,6 +52,7 @@ class _Undecided:
 class Predictor:
     """Call it with one example or many. Each leaves its batch at the head that accepts it."""
 
+    @checked(policy=of_class("EarlyExit", "an EarlyExit, from certify_gate"), keep_warm=SWITCH)
     def __init__(self, model: Model, policy: EarlyExit, *, keep_warm: bool = True) -> None:
         spec = policy.spec
         changed = [name for name, value in model.settings().items() if value != getattr(spec, name)]
@@ -60,6 +64,7 @@ class Predictor:
             )
         self.model = model
         self.policy = policy
+        self._spec = spec
         self._selection = Selection(spec.tokens, spec.pool)
         self._runner = Runner(Encoder(model))
         self._keep_warm = keep_warm and self._runner.engine.on_tree
@@ -67,14 +72,17 @@ class Predictor:
         self._parameters = list(model.loaded().parameters())
         self._n_writes = self._count_writes()
 
+    @checked()
     def __call__(self, examples: Inputs) -> pd.DataFrame:
         """A line for each example: id, prediction, confidence, exit layer, blocks that ran."""
         if self._count_writes() != self._n_writes:
             raise InputError("The model's weights have changed since this Predictor was made.")
-        given = read_examples([examples] if isinstance(examples, str) else examples)
+        given = self._as_in_training([examples] if isinstance(examples, str) else examples)
         encoder = self._runner.encoder
         jobs = list(make_jobs(encoder, self._selection, given, "decoder"))
         encoder.forget_images()
+        for job in jobs:
+            self._check_kind(job)
         if self._keep_warm:
             self._warm.fit([job.request for job in jobs])
         longest = max(len(job.request.prompt.ids) for job in jobs) - len(self._warm)
@@ -114,6 +122,33 @@ class Predictor:
             start = depth(head.layer, self.model.n_layers)
         return predictions
 
+    def _as_in_training(self, examples: Inputs) -> list[Example]:
+        """Strings and rows are rendered as in training, unless they say otherwise."""
+        rendering = self._spec.rendering
+        return read_examples(
+            examples,
+            chat=rendering.chat is not False,
+            thinking=bool(rendering.thinking),
+            bos=rendering.bos,
+            date=rendering.date,
+            prefill=rendering.prefill or None,
+        )
+
+    def _check_kind(self, job: Job) -> None:
+        prompt = job.request.prompt
+        now = rendering_of(self.model, prompt)
+        if changes := self._spec.differences(replace(self._spec, rendering=now)):
+            raise InputError(
+                f"{prompt.example.title} is rendered unlike the examples that the gate was fitted "
+                f"on: {'; '.join(changes)}. Give it as they were, or as a string."
+            )
+        first = self.policy.heads[0]
+        if first.leaves_out_first_token and job.request.positions[-1] == 0:
+            raise InputError(
+                f"{prompt.example.title} is read at position 0, unlike any example that the gate "
+                "was fitted on. Fit it on examples with bos=True."
+            )
+
     def _count_writes(self) -> int:
         """PyTorch counts changes in place, as by training or `load_state_dict`."""
         return sum(parameter._version for parameter in self._parameters)
@@ -146,7 +181,14 @@ class Predictor:
         rows = stream[job.request.positions - len(self._warm)]
         if job.pooled:
             rows = job.pooled.pooling(rows).to(rows.dtype)
-        (features,) = pool_examples(rows, [len(rows)], "mean" if head.pool == "mean" else "concat")
+        first_position = -1 if job.pooled else int(job.request.positions[0])
+        (features,) = pool_examples(
+            rows,
+            [len(rows)],
+            [first_position],
+            pool=head.pool or "concat",
+            tokens=self._spec.tokens,
+        )
         if len(features) != head.weight.shape[1]:
             raise InputError(
                 f"{job.request.prompt.example.title} has more or fewer rows than the head takes."

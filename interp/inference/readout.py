@@ -3,15 +3,18 @@
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.arguments import checked
 from interp.encoding.encoder import Encoder
-from interp.errors import InputError
+from interp.encoding.selection import edited_tokens
+from interp.errors import InputError, about
 from interp.examples import Example
 from interp.layers import Layer, Regions, Tap, Tokens, choose_layers
 from interp.models.model import Model
-from interp.tracing.requests import make_requests
+from interp.tracing.requests import Request
 from interp.tracing.run import Runner
 
 
+@checked()
 def activations(
     model: Model,
     example: Example,
@@ -27,6 +30,8 @@ def activations(
     (chosen,) = choose_layers([layer], model.architecture.layers(site))
     tap = Tap(site, chosen)
     encoder = Encoder(model)
-    requests = list(make_requests(encoder, [example], tokens=tokens, regions=regions))
-    (rows,) = Runner(encoder).read(requests, [tap])
+    with about(example.title):
+        prompt = encoder.encode(example)
+        request = Request(prompt, edited_tokens(encoder, prompt, tokens, regions))
+    (rows,) = Runner(encoder).read([request], [tap])
     return rows[tap].float().cpu()

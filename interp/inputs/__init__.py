@@ -15,10 +15,24 @@ from typing import NamedTuple, TypeAlias
 import pandas as pd
 from PIL import Image
 
+from interp.arguments import (
+    COUNT,
+    INPUTS,
+    NAMES,
+    PATH,
+    SWITCH,
+    TEXT,
+    WHOLE,
+    checked,
+    dict_of,
+    list_of,
+    of_class,
+)
 from interp.errors import InputError, about, listed
 from interp.examples import Example
+from interp.examples.values import as_date
 from interp.images import ImageSource, is_embedded, open_image
-from interp.inputs import arguments
+from interp.inputs.fields import FIELDS
 from interp.inputs.hub import Subset
 from interp.inputs.options import Options
 from interp.inputs.rows import to_example
@@ -47,6 +61,26 @@ class _Read(NamedTuple):
     example: Example
 
 
+@checked(
+    source=INPUTS,
+    columns=dict_of(TEXT | WHOLE, 'a dict such as {"prompt": "question"}'),
+    label_columns=NAMES,
+    template=TEXT,
+    prompt=TEXT,
+    grid=list_of(COUNT, "(rows, columns)", n=2),
+    images=PATH,
+    masks=SWITCH,
+    chat=SWITCH,
+    bos=SWITCH,
+    date=TEXT | of_class("date", "a date"),
+    prefill=TEXT,
+    limit=COUNT,
+    sample=COUNT,
+    split=TEXT,
+    config=TEXT,
+    revision=TEXT,
+    spool=PATH,
+)
 def read_examples(
     source: Inputs,
     *,
@@ -80,36 +114,28 @@ def read_examples(
     that many drawn by `seed`. With `split`, the source is a data set on the hub or in a folder.
     With `spool`, a folder, a generator's images wait there rather than in memory.
     """
-    template = arguments.text("template", template)
     if template is not None and prompt is not None:
         raise InputError("Give a template or a prompt, not both.")
-    options = Options(
-        columns=arguments.columns(columns),
-        label_columns=arguments.label_columns(label_columns),
-        template=None if template is None else parse_template(template),
-        prompt=arguments.text("prompt", prompt),
-        grid=arguments.grid(grid),
-        base=Path(),
-        masks=arguments.switch("masks", masks),
-        chat=arguments.switch("chat", chat),
-        thinking=arguments.switch("thinking", thinking),
-        bos=None if bos is None else arguments.switch("bos", bos),
-        date=arguments.date(date),
-        prefill=arguments.text("prefill", prefill),
-    )
-    subset = Subset(
-        arguments.text("split", split),
-        arguments.text("config", config),
-        arguments.text("revision", revision),
-    )
     if limit is not None and sample is not None:
         raise InputError("Give limit, for the first rows, or sample, for random ones, not both.")
-    limit = None if limit is None else arguments.whole_number("limit", limit, least=1)
-    sample = None if sample is None else arguments.whole_number("sample", sample, least=1)
-    seed = arguments.whole_number("seed", seed, least=0)
-    read = partial(_read, _spool_files(arguments.folder("spool", spool)))
+    options = Options(
+        columns=_columns(columns or {}),
+        label_columns=[label_columns] if isinstance(label_columns, str) else label_columns,
+        template=None if template is None else parse_template(template),
+        prompt=prompt,
+        grid=None if grid is None else (grid[0], grid[1]),
+        base=Path(),
+        masks=masks,
+        chat=chat,
+        thinking=thinking,
+        bos=bos,
+        date=None if date is None else as_date("date", date),
+        prefill=prefill,
+    )
+    subset = Subset(split, config, revision)
+    read = partial(_read, _spool_files(_folder("spool", spool)))
 
-    sources = open_sources(source, options, subset, images=arguments.folder("images", images))
+    sources = open_sources(source, options, subset, images=_folder("images", images))
     rows = (_SourceRow(s, number, row) for s in sources for number, row in enumerate(s.rows))
     chosen = _sample(rows, read, sample, seed) if sample else list(map(read, islice(rows, limit)))
     if not chosen:
@@ -119,6 +145,22 @@ def read_examples(
     if unread := {source.name for source in sources} - {item.source.name for item in chosen}:
         warnings.warn(f"No example comes from {listed(sorted(map(str, unread)))}.", stacklevel=2)
     return [item.example for item in chosen]
+
+
+def _columns(columns: Mapping[str, str]) -> dict[str, str]:
+    if unknown := columns.keys() - set(FIELDS):
+        raise InputError(
+            f"There is no field {listed(unknown)} to name in columns. There are "
+            f"{listed(FIELDS, len(FIELDS))}."
+        )
+    return {field: str(column) for field, column in columns.items()}
+
+
+def _folder(name: str, path: _Path | None) -> Path | None:
+    folder = None if path is None else Path(path).expanduser()
+    if folder and not folder.is_dir():
+        raise InputError(f"{name} must be a folder that exists, not {str(path)!r}.")
+    return folder
 
 
 def _read(spool_files: Iterator[Path | None], item: _SourceRow) -> _Read:

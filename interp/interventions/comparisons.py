@@ -7,6 +7,7 @@ from math import prod
 import pandas as pd
 
 from interp import edits
+from interp.arguments import DICT, INDEX, checked, of_class
 from interp.capturing.run import capture
 from interp.edits import Edit
 from interp.encoding.encoder import Encoder
@@ -14,6 +15,7 @@ from interp.errors import InputError
 from interp.examples import Example
 from interp.inference.answers import logit_difference
 from interp.inference.generation import generate
+from interp.inference.spellings import Answer
 from interp.inputs import Inputs, read_examples
 from interp.layers import Layer, Tokens, choose_layers
 from interp.models.model import Model
@@ -48,6 +50,7 @@ class Comparison(Result):
         return Contents(self.title, [note], {**tables, "replies": self.replies})
 
 
+@checked(head=of_class("Head", "a Head, from fit_probes or Head.load"))
 def steer_by_head(
     model: Model, head: Head, toward: Label | None = None, *, scale: float = 1.0
 ) -> Edit:
@@ -67,6 +70,7 @@ def steer_by_head(
     return edits.add(vector.view(row_shape), layer=spec.layer, site=spec.site)
 
 
+@checked()
 def steer_by_means(
     model: Model,
     examples: Inputs,
@@ -84,12 +88,13 @@ def steer_by_means(
     return edits.add(scale * difference, layer=cache.layers[0])
 
 
+@checked(options=DICT)
 def compare_steering(
     model: Model,
     examples: Inputs,
     edit: Edit,
     *,
-    answers: Sequence[str] | None = None,
+    answers: Sequence[Answer] | None = None,
     max_new_tokens: int = 32,
     seed: int = 0,
     options: Mapping[str, Json] | None = None,
@@ -111,6 +116,7 @@ def compare_steering(
     return Comparison(edit, replies, None, f"Steer: {model.name}", provenance)
 
 
+@checked(n_replies=INDEX)
 def compare_erasure(
     model: Model,
     examples: Inputs,
@@ -118,7 +124,7 @@ def compare_erasure(
     *,
     layer: Layer,
     tokens: Tokens | None = None,
-    answers: Sequence[str] | None = None,
+    answers: Sequence[Answer] | None = None,
     n_replies: int = 8,
     max_new_tokens: int = 32,
     seed: int = 0,
@@ -133,14 +139,17 @@ def compare_erasure(
     layers = [layer, "final"]
     unedited = capture(model, given, tokens=tokens, layers=layers)
     tokens = unedited.settings["tokens"]
-    eraser = fit_eraser(unedited.split(*_SHARES, seed=seed)[0], target, layer=layer)
+    for_eraser, *for_probes = unedited.split(*_SHARES, seed=seed)
+    eraser = fit_eraser(for_eraser, target, layer=layer)
     edit = edits.erase(eraser, layer=layer, tokens=tokens)
     curves = []
     for name, variant in _variants(edit, seed).items():
         cache = unedited
         if variant:
-            cache = capture(model, given, tokens=tokens, layers=layers, edits=variant)
-        _, *split = cache.split(*_SHARES, seed=seed)
+            cache = capture(
+                model, given, tokens=tokens, layers=layers, edits=variant, progress=False
+            )
+        split = [cache.select(record.id for record in part.examples) for part in for_probes]
         curve = fit_probes(cache, target, split=split, seed=seed).curve.assign(variant=name)
         curves.append(curve[["variant", "layer", "normed", "score", "low", "high", "majority"]])
     replies = _replies(model, given[:n_replies], edit, answers, max_new_tokens, seed)
@@ -170,7 +179,7 @@ def _replies(
     model: Model,
     examples: Sequence[Example],
     edit: Edit,
-    answers: Sequence[str] | None,
+    answers: Sequence[Answer] | None,
     max_new_tokens: int,
     seed: int,
 ) -> pd.DataFrame:
@@ -183,6 +192,7 @@ def _replies(
         if answers:
             differences = logit_difference(model, examples, answers, edits=variant)
             table["logit_difference"] = differences.to_numpy()
+            table["compared"] = [f"{a!r} - {b!r}" for a, b in differences.attrs["tokens"].values()]
         replied = generate(model, examples, max_new_tokens=max_new_tokens, edits=variant)
         table["reply"] = [example.reply.text for example in replied if example.reply]
         tables.append(table)

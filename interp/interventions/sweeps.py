@@ -18,12 +18,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from interp import edits, figures
+from interp.arguments import EXAMPLE, checked
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Positions, Prompt
 from interp.encoding.selection import PlacedEdit
 from interp.errors import InputError
 from interp.examples import Example
-from interp.inference.answers import answer_tokens, logit_differences
+from interp.inference.answers import first_tokens, logit_differences
+from interp.inference.spellings import Answer, likeliest_spellings, possible_spellings
 from interp.interventions.places import Over, Place, default_over, find_places
 from interp.layers import FINAL, Layers, Tap, choose_layers
 from interp.models.model import Model
@@ -75,11 +77,12 @@ class Sweep(Result):
         return figures.effects(self.table, self.edited, column, title=self.note)
 
 
+@checked(source=EXAMPLE, into=EXAMPLE)
 def patching_sweep(
     model: Model,
     source: Example,
     into: Example,
-    answers: Sequence[str],
+    answers: Sequence[Answer],
     *,
     over: Over = None,
     layers: Layers = None,
@@ -95,7 +98,7 @@ def patching_sweep(
     _check_aligned(target, donor)
     table = sweeper.sweep(lambda layer, place: donor.streams[layer][donor.places[place]])
     note = (
-        f"{answers[0]!r} minus {answers[1]!r} is {donor.logit_difference:+.2f} on {source.id} "
+        f"{sweeper.compared} is {donor.logit_difference:+.2f} on {source.id} "
         f"and {target.logit_difference:+.2f} on {into.id}."
     )
     gap = donor.logit_difference - target.logit_difference
@@ -106,10 +109,11 @@ def patching_sweep(
     return Sweep(table, note, f"Patch: {model.name}", into, sweeper.provenance("patch"))
 
 
+@checked()
 def ablation_sweep(
     model: Model,
     example: Example,
-    answers: Sequence[str],
+    answers: Sequence[Answer],
     *,
     over: Over = None,
     layers: Layers = None,
@@ -132,7 +136,7 @@ def ablation_sweep(
 
     table = sweeper.sweep(mean_token)
     table["random_effect"] = sweeper.sweep(mean_token, rotation_seed=seed)["effect"]
-    note = f"{answers[0]!r} minus {answers[1]!r} is {target.logit_difference:+.2f} on {example.id}."
+    note = f"{sweeper.compared} is {target.logit_difference:+.2f} on {example.id}."
     if target.logit_difference <= 0:
         note += " The model cannot do this task to begin with."
     provenance = sweeper.provenance("ablate", seed=seed)
@@ -167,7 +171,7 @@ class _Sweeper:
         self,
         model: Model,
         examples: Sequence[Example],
-        answers: Sequence[str],
+        answers: Sequence[Answer],
         over: Over,
         layers: Layers,
         progress: bool,
@@ -179,8 +183,12 @@ class _Sweeper:
         self._encoder = Encoder(model)
         requests = list(make_requests(self._encoder, examples, tokens="all"))
         places = [find_places(self._encoder, request.prompt, self._over) for request in requests]
-        self._answer_tokens = answer_tokens(model, requests[0].prompt, answers)
+        prompts = [request.prompt for request in requests]
+        spellings, *_ = [possible_spellings(self._encoder, prompt, answers) for prompt in prompts]
         self._runner = Runner(self._encoder)
+        scores = likeliest_spellings(self._runner, prompts, [spellings] * len(prompts))
+        totals = {s: float(np.logaddexp.reduce([score[s] for score in scores])) for s in spellings}
+        self.compared = first_tokens(self._encoder, totals)
         taps = [Tap("residual", layer) for layer in self._layers]
         passes = self._runner.read(requests, [*taps, FINAL])
         self.unedited = [
@@ -224,7 +232,7 @@ class _Sweeper:
             # What is the same already, as all before the first difference is, need not run.
             if torch.equal(values, stream[positions]):
                 continue
-            edit = edits.patch(values, layer=layer)
+            edit = edits.ablate(layer=layer, value=values)
             if rotation_seed is not None:
                 edit = edits.random_like(edit, seed=rotation_seed)
             placed = PlacedEdit(edit, positions)
@@ -237,4 +245,4 @@ class _Sweeper:
         return differences
 
     def _differences(self, final: Float[Tensor, "row width"]) -> list[float]:
-        return logit_differences(self._runner, final, self._answer_tokens).tolist()
+        return logit_differences(self._runner, final, self.compared).tolist()

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from interp.arguments import CACHE_OR_FOLDER, CELL, INDEX, checked
 from interp.cache.reading import Cache, Record
 from interp.defaults import is_study_model
 from interp.display import layer_names
@@ -25,11 +26,13 @@ def holds_mazes(cache: Cache) -> bool:
     )
 
 
+@checked(cache=CACHE_OR_FOLDER)
 def maze_curves(cache: Cache, **options: Any) -> pd.DataFrame:
     """`similarity_curves` by cell type, and the measure `corridor-slope`."""
     return similarity_curves(cache, "type", classes=TYPES, contrasts=_CONTRASTS, **options)
 
 
+@checked(region=INDEX | CELL)
 def maze_analysis(
     cache: Cache, label: str | None = None, *, region: int | Cell | None = None, **options: Any
 ) -> Similarity:

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from interp.arguments import checked, list_of, of_class
 from interp.cache.reading import Cache
 from interp.capturing.run import capture
 from interp.errors import InputError
@@ -59,6 +60,7 @@ def split_of(cache: Cache, name: str) -> Cache:
     return cache.select(lambda record: record.labels["split"] == name)
 
 
+@checked(layouts=list_of(of_class("Layout", "a Layout"), "a list of layouts"))
 def run_study(
     model: Model,
     layouts: Sequence[Layout] | None = None,

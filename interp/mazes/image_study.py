@@ -6,6 +6,7 @@ The study is peeache/maze-solving-qwen35. Its mazes and prompts are not ours.
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from interp.arguments import CELL, MAZE, TEXT, checked, list_of, many
 from interp.errors import InputError
 from interp.examples import Example
 from interp.mazes.prompts import PROMPTS
@@ -32,6 +33,7 @@ PUBLISHED = {
 PUBLISHED_AT_0 = {"separation": (0.046, 0.042)}
 
 
+@checked(mazes=many(MAZE, "a list of mazes"), conditions=list_of(TEXT, "a list of names"))
 def examples(
     mazes: Iterable[Maze] | None = None, *, conditions: Iterable[str] = CONDITIONS
 ) -> Iterator[Example]:
@@ -70,6 +72,7 @@ def processor_options(model_type: str) -> dict[str, dict[str, int]]:
     return {"size": {"longest_edge": 1024}} if model_type == "idefics3" else {}
 
 
+@checked(cell=CELL)
 def pair(maze: Maze, cell: Cell | None = None) -> tuple[Example, Example, tuple[str, str]]:
     """Two pictures that differ in one cell, wall then floor, asked about; and the answers."""
     cell = cell or maze.path[len(maze.path) // 2]

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from itertools import permutations
 from pathlib import Path
 
+from interp.arguments import COUNT, MAZE, checked, dict_of, list_of
 from interp.cache.reading import Cache
 from interp.capturing.run import capture
 from interp.errors import InputError
@@ -69,6 +70,7 @@ def cell_example(state: Maze, split: str | None = None) -> Example:
     return replace(actions.state_example(state, split), spans={"cells": spans})
 
 
+@checked(episodes=list_of(MAZE, "a list of mazes"), n_states=dict_of(COUNT, "a dict of counts"))
 def run_navigator(
     model: Model,
     episodes: Sequence[Maze] = (),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from interp.errors import InputError
 from interp.layers import Layer, StackName
-from interp.models.families import TREE_DECODERS, VISION_FAMILIES, VisionFamily
+from interp.models.families import TREE_DECODERS, VisionFamily, vision_family
 from interp.models.sites import SITES, Site
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ class Architecture:
     block_kinds: tuple[str, ...]
     """For each block of the decoder, such as "full_attention"."""
     max_tokens: int | None
+    vocabulary_size: int
+    bos_token_id: int | None
     eos_token_ids: tuple[int, ...]
     logit_scale: float
     logit_cap: float | None
@@ -45,6 +47,8 @@ class Architecture:
     vision: VisionFamily | None
     """The geometry of its visual tokens, if that is known."""
     image_token_id: int | None
+    around_image: tuple[list[int], list[int]]
+    """Tokens that templates, and not the processor, put before and after an image."""
     n_image_blocks: int
     """Image features enter the stream before this many blocks, from the first on."""
     shares_prefixes: bool
@@ -112,7 +116,7 @@ class Architecture:
 def architecture_of(config: PreTrainedConfig) -> Architecture:
     text = config.get_text_config()
     tower = getattr(config, "vision_config", None)
-    vision = VISION_FAMILIES.get(config.model_type)
+    vision = vision_family(config)
     sees = tower is not None
     n_blocks = text.num_hidden_layers
     depends_on_length = _rope_depends_on_length(text)
@@ -123,6 +127,8 @@ def architecture_of(config: PreTrainedConfig) -> Architecture:
         decoder=Stack(n_blocks, text.hidden_size, text),
         block_kinds=tuple(getattr(text, "layer_types", None) or ["full_attention"] * n_blocks),
         max_tokens=getattr(text, "max_position_embeddings", None),
+        vocabulary_size=text.vocab_size,
+        bos_token_id=getattr(text, "bos_token_id", None),
         eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
         logit_scale=_number(text, "logit_scale") / _number(text, "logits_scaling"),
         logit_cap=getattr(text, "final_logit_softcapping", None),
@@ -130,10 +136,16 @@ def architecture_of(config: PreTrainedConfig) -> Architecture:
         tower=_tower_stack(tower) if sees else None,
         vision=vision,
         image_token_id=getattr(config, "image_token_id", None),
+        around_image=(_ids(config, "vision_start_token_id"), _ids(config, "vision_end_token_id")),
         n_image_blocks=max(len(getattr(tower, "deepstack_visual_indexes", None) or ()), 1),
         shares_prefixes=can_branch and (vision is not None or not sees),
         can_pad=not sees and not depends_on_length,
     )
+
+
+def _ids(config: PreTrainedConfig, name: str) -> list[int]:
+    id = getattr(config, name, None)
+    return [] if id is None else [id]
 
 
 def _number(config: PreTrainedConfig, name: str) -> float:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import isqrt
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.geometry import Boxes, grid_boxes
+from interp.text import Json
 
 if TYPE_CHECKING:
     from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
@@ -25,6 +27,8 @@ TREE_DECODERS = frozenset(
     | {"qwen2_5_vl_text", "qwen3_5_text", "qwen3_vl_text", "smollm3"}
 )
 """Decoders that take explicit positions and mix tokens only in ways that `tracing` can branch."""
+
+_LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
 
 TowerInputs = dict[str, Tensor]
 """The arguments of a model's `get_image_features`."""
@@ -64,6 +68,8 @@ class VisionFamily:
     split: Callable[[BatchFeature], list[TowerInputs]]
     """From the processor's output: the tower's input for each view."""
     tower: TowerLayout | None = None
+    limit: Callable[[ProcessorMixin, int], dict[str, Json]] | None = None
+    """The image processor's options for at most so many tokens an image, if that can vary."""
     mrope: bool = False
     """Positions have three axes, and come from `get_rope_index`."""
     looks_ahead: bool = False
@@ -77,6 +83,25 @@ def _whole(pixels: BatchFeature) -> list[TowerInputs]:
 def _qwen_views(processor: ProcessorMixin, pixels: BatchFeature, image: Image.Image) -> list[View]:
     n_rows, n_columns = pixels["image_grid_thw"][0, 1:] // processor.image_processor.merge_size
     return [View((0, 0, *image.size), int(n_rows), int(n_columns))]
+
+
+def _qwen_limit(processor: ProcessorMixin, n_tokens: int) -> dict[str, Json]:
+    """Both bounds of `size` are areas."""
+    resizer = processor.image_processor
+    largest = min(
+        n_tokens * (resizer.patch_size * resizer.merge_size) ** 2, resizer.size.longest_edge
+    )
+    # Growing a small image rounds its sides up, so the least area leaves room for that.
+    smallest = min(resizer.size.shortest_edge, largest // 4)
+    return {"size": {"shortest_edge": smallest, "longest_edge": largest}}
+
+
+def _tiled_limit(processor: ProcessorMixin, n_tokens: int) -> dict[str, Json]:
+    """One view alone, or a square of tiles and their thumbnail."""
+    resizer = processor.image_processor
+    n_tiles_a_side = max(isqrt(max(n_tokens // processor.image_seq_len - 1, 0)), 1)
+    edge = n_tiles_a_side * resizer.max_image_size["longest_edge"]
+    return {"size": {"longest_edge": min(edge, resizer.size.longest_edge)}}
 
 
 def _qwen_patches(config: PreTrainedConfig, view: View) -> Boxes:
@@ -135,15 +160,27 @@ def _gemma_views(processor: ProcessorMixin, pixels: BatchFeature, image: Image.I
     return [View((0, 0, *image.size), side, side)]
 
 
-_QWEN = VisionFamily(_qwen_views, _whole, TowerLayout("visual.blocks", _qwen_patches), mrope=True)
+_QWEN = VisionFamily(
+    _qwen_views, _whole, TowerLayout("visual.blocks", _qwen_patches), _qwen_limit, mrope=True
+)
 
 VISION_FAMILIES = {
     "qwen3_5": _QWEN,
     "qwen3_vl": _QWEN,
-    "qwen2_5_vl": VisionFamily(_qwen_views, _whole, mrope=True),
+    "qwen2_5_vl": VisionFamily(_qwen_views, _whole, limit=_qwen_limit, mrope=True),
     "idefics3": VisionFamily(
-        _tiled_views, _tiles, TowerLayout("vision_model.encoder.layers", _tile_patches)
+        _tiled_views,
+        _tiles,
+        TowerLayout("vision_model.encoder.layers", _tile_patches),
+        _tiled_limit,
     ),
     "llava": VisionFamily(_llava_views, _whole),
     "gemma3": VisionFamily(_gemma_views, _whole, looks_ahead=True),
 }
+
+
+def vision_family(config: PreTrainedConfig) -> VisionFamily | None:
+    """Pixtral also has the type "llava", but another tower and another geometry."""
+    if config.model_type == "llava" and config.vision_config.model_type not in _LLAVA_TOWERS:
+        return None
+    return VISION_FAMILIES.get(config.model_type)

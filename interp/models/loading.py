@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 
 from interp.errors import InputError, LoadError, first_line, listed
 from interp.models.checkpoint import weight_files
+from interp.models.hardware import is_out_of_memory
 from interp.text import Json
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Recipe:
     revision: str | None = None
     random_seed: int | None = None
     trust_remote_code: bool = False
+    max_image_tokens: int | None = None
 
     @property
     def hub(self) -> HubOptions:
@@ -116,10 +118,18 @@ def loading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except torch.OutOfMemoryError:
-        advice = "Use the device cpu, or the device map auto."
-        raise LoadError(f"{name} does not fit in the GPU's memory. {advice}", name) from None
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise LoadError(
+            f"{name} does not fit in memory. The dtype bfloat16 (--dtype bfloat16) takes half of "
+            "what float32 does. Or use the device map auto, or another device.",
+            name,
+        ) from None
+    except ImportError as error:
+        missing = first_line(error).partition(". ")[0]
+        raise LoadError(f"Cannot load the model {name}: {missing}. Install that.", name) from error
+    except (OSError, ValueError, SafetensorError) as error:
         raise LoadError(
             f"Cannot load the model {name}: {first_line(error)}. Check the name or folder, your "
             "connection, and `hf auth login` for a gated model.",

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from caches import digest
+from interp.arguments import COUNT, DICT, FUNCTION, INDEX, PATH, SWITCH, TEXT, checked, of_class
 from interp.errors import InputError
 from interp.models import weights
 from interp.models.architecture import architecture_of, is_causal_decoder
@@ -32,7 +33,14 @@ from interp.models.loading import (
     load_module,
     loading,
 )
-from interp.models.processors import Processor, load_processor, preprocessing, with_options
+from interp.models.processors import (
+    Processor,
+    check_areas,
+    load_processor,
+    preprocessing,
+    with_image_limit,
+    with_options,
+)
 from interp.text import Json
 
 if TYPE_CHECKING:
@@ -86,9 +94,15 @@ class Model:
             if processor is None:
                 processor = load_processor(self.name, self.config, sees=self.sees, **recipe.hub)
         self.recipe = recipe
-        self.processor = with_options(processor, recipe.processor_options)
+        processor = with_options(processor, recipe.processor_options)
+        check_areas(processor, recipe.processor_options)
+        self.processor = with_image_limit(
+            processor, self.architecture.vision, recipe.max_image_tokens
+        )
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.bos_token_id: int | None = self.tokenizer.bos_token_id
+        if self.bos_token_id is None:
+            self.bos_token_id = self.architecture.bos_token_id
 
     def __repr__(self) -> str:
         return (
@@ -193,6 +207,18 @@ class Model:
         return self._id_as_loaded
 
 
+@checked(
+    model=PATH.called("a name or a folder") | of_class("Module", "a transformers model"),
+    dtype=TEXT | of_class("dtype", "a torch.dtype"),
+    device=TEXT | of_class("device", "a torch.device"),
+    device_map=TEXT | DICT,
+    processor=FUNCTION.called("a tokenizer or processor"),
+    processor_options=DICT,
+    max_image_tokens=COUNT,
+    revision=TEXT,
+    random_seed=INDEX,
+    trust_remote_code=SWITCH,
+)
 def load_model(
     model: str | os.PathLike[str] | PreTrainedModel,
     *,
@@ -201,6 +227,7 @@ def load_model(
     device_map: DeviceMap = None,
     processor: Processor | None = None,
     processor_options: Mapping[str, Json] | None = None,
+    max_image_tokens: int | None = None,
     revision: str | None = None,
     random_seed: int | None = None,
     trust_remote_code: bool = False,
@@ -208,7 +235,8 @@ def load_model(
     """Load a hub name or a folder, or wrap a transformers model without changing it.
 
     `processor` is a tokenizer or processor to use in place of the checkpoint's, and
-    `processor_options` are settings of its image processor. With `random_seed` the architecture
+    `processor_options` are settings of its image processor. `max_image_tokens` shrinks larger
+    images to at most that many visual tokens, in any family. With `random_seed` the architecture
     gets freshly initialised weights, as a control.
     """
     module: PreTrainedModel | None = model if isinstance(model, torch.nn.Module) else None
@@ -230,6 +258,7 @@ def load_model(
         revision=revision,
         random_seed=random_seed,
         trust_remote_code=trust_remote_code,
+        max_image_tokens=max_image_tokens,
     )
     loaded = Model(recipe, module, processor)
     loaded.loaded()

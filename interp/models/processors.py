@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 from transformers import PROCESSOR_MAPPING, AutoImageProcessor, AutoProcessor, AutoTokenizer
+from transformers.models.auto.processing_auto import processor_class_from_name
+from transformers.utils import cached_file
 
 from interp.errors import InputError, listed
+from interp.models.families import VisionFamily
 from interp.models.loading import HubOptions
 from interp.text import Json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
+_MIN_IMAGE_TOKENS = 9
 Processor: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin"
 
 
@@ -25,9 +31,9 @@ def load_processor(
     """A tokenizer for a text model; a processor on Pillow, without video, for one that sees."""
     if not sees:
         return AutoTokenizer.from_pretrained(name, **hub)
-    if type(config) not in PROCESSOR_MAPPING:
+    stock = _named_class(name, hub.get("revision")) or PROCESSOR_MAPPING.get(type(config), None)
+    if stock is None:
         return AutoProcessor.from_pretrained(name, **hub)
-    stock = PROCESSOR_MAPPING[type(config)]
     parts = [part for part in stock.get_attributes() if part != "video_processor"]
     without_video: ProcessorMixin = type(
         stock.__name__, (stock,), {"get_attributes": classmethod(lambda _: parts)}
@@ -35,6 +41,46 @@ def load_processor(
     processor = without_video.from_pretrained(name, **hub)
     processor.image_processor = AutoImageProcessor.from_pretrained(name, backend="pil", **hub)
     return processor
+
+
+def _named_class(name: str, revision: str | None) -> type[ProcessorMixin] | None:
+    """The processor that the checkpoint names. Several may serve one type of model."""
+    for file in ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json"):
+        path = cached_file(
+            name, file, revision=revision, _raise_exceptions_for_missing_entries=False
+        )
+        if path and (named := json.loads(Path(path).read_bytes()).get("processor_class")):
+            stock = processor_class_from_name(named)
+            return stock if hasattr(stock, "get_attributes") else None
+    return None
+
+
+def with_image_limit(
+    processor: Processor, family: VisionFamily | None, max_image_tokens: int | None
+) -> Processor:
+    """The encoder checks each image too, so a family with no such setting is refused there."""
+    if max_image_tokens is None:
+        return processor
+    if not hasattr(processor, "image_processor"):
+        raise InputError("max_image_tokens limits an image's tokens, but this model reads none.")
+    if family is None or family.limit is None:
+        return processor
+    return with_options(processor, family.limit(processor, max_image_tokens))
+
+
+def check_areas(processor: Processor, options: Mapping[str, Json]) -> None:
+    """Refuse a length where a Qwen-like processor takes an area, and would leave a token or two."""
+    resizer = getattr(processor, "image_processor", None)
+    if not options or not hasattr(resizer, "merge_size") or resizer is None:
+        return
+    token_area = (resizer.patch_size * resizer.merge_size) ** 2
+    largest = resizer.size.longest_edge or math.inf
+    if largest < max(resizer.size.shortest_edge or 0, _MIN_IMAGE_TOKENS * token_area):
+        raise InputError(
+            f"In the processor_options of this model, size.longest_edge is an area, and "
+            f"{largest:,} pixels are {largest // token_area} tokens, or less than its least area. "
+            "To limit the tokens of an image, use max_image_tokens (--max-image-tokens)."
+        )
 
 
 def with_options(processor: Processor, options: Mapping[str, Json]) -> Processor:

@@ -68,12 +68,16 @@ class Site:
 
 
 def _attention_path(block: nn.Module) -> str:
+    if hasattr(block, "post_self_attn_layernorm"):  # GLM-4
+        return "post_self_attn_layernorm"
     if _norms_its_outputs(block):
         return "post_attention_layernorm"
     return _first_child(block, _ATTENTION_NAMES, "attention")
 
 
 def _mlp_path(block: nn.Module) -> str:
+    if hasattr(block, "post_mlp_layernorm"):  # GLM-4
+        return "post_mlp_layernorm"
     if _norms_its_outputs(block):
         return "post_feedforward_layernorm"
     return _first_child(block, _MLP_NAMES, "mlp")

@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.arguments import checked
 from interp.cache.reading import Cache
 from interp.errors import InputError, listed
 from interp.layers import Layer
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from concept_erasure import LeaceEraser
 
 
+@checked()
 def fit_eraser(cache: Cache, target: str, *, layer: Layer) -> "LeaceEraser":
     """LEACE (Belrose et al., 2023): the least change after which no linear head beats a constant.
 
@@ -27,7 +29,7 @@ def fit_eraser(cache: Cache, target: str, *, layer: Layer) -> "LeaceEraser":
 
     from interp.probing.erasers import Eraser
 
-    rows = targets.labelled(cache, target, pool=None)
+    rows = targets.rows_to_fit(cache, target, pool=None)
     y = targets.encode(rows.values, targets.find_classes(rows, "auto")).double()
     # The fitter drops directions by an absolute tolerance, so rare classes are scaled up.
     y = y / y.std(0)
@@ -39,11 +41,12 @@ def fit_eraser(cache: Cache, target: str, *, layer: Layer) -> "LeaceEraser":
     return Eraser(**vars(fitter.eraser), site=cache.site)
 
 
+@checked()
 def mean_difference(
     cache: Cache, target: str, toward: Label, away: Label, *, layer: Layer
 ) -> Float[Tensor, "*shape"]:
     """The mean row of the class `toward` minus that of the class `away`."""
-    rows = targets.labelled(cache, target, pool=None)
+    rows = targets.rows_to_fit(cache, target, pool=None)
     names = [str(value) for value in rows.values]
     in_class = targets.encode(names, [str(toward), str(away)])
     if not in_class.any(0).all():

@@ -10,15 +10,25 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
+from interp.arguments import (
+    CACHE,
+    CACHE_OR_FOLDER,
+    POSITIVE,
+    SWITCH,
+    TEXT,
+    checked,
+    dict_of,
+    list_of,
+)
 from interp.cache.reading import Cache, open_cache
 from interp.errors import InputError
 from interp.layers import Layer, Layers, choose_layers, depth
 from interp.probing import targets
 from interp.probing.baselines import control_tasks, scores_without_a_model
 from interp.probing.heads import Head, source_of
+from interp.probing.held_out import HeldOut, without_seen_rows
 from interp.probing.result import Probes
 from interp.probing.splits import Split, checked_split, default_split
-from interp.probing.targets import Labelled
 from interp.probing.tasks import Fit, Task
 from interp.results.provenance import Provenance, cache_sources, subset_option
 from probes import Design
@@ -39,6 +49,15 @@ class _LayerFit:
     """The same features and penalty, fitted to meaningless targets."""
 
 
+@checked(
+    cache=CACHE_OR_FOLDER,
+    split=list_of(CACHE, "three caches, (train, tune, test)", n=3),
+    task=TEXT,
+    any_of=SWITCH,
+    penalties=list_of(POSITIVE, "a list of numbers above 0"),
+    baselines=SWITCH,
+    beside=dict_of(CACHE_OR_FOLDER, "a dict of caches by name"),
+)
 def fit_probes(
     cache: Cache | str | os.PathLike[str],
     target: str,
@@ -56,16 +75,19 @@ def fit_probes(
 ) -> Probes:
     """Fit a head for the label `target` at every layer. Rows without that label are left out.
 
+    So are stray rows at position 0, and held-out rows that equal one that the head was fitted on.
+    The result's `left_out` says how many.
+
     `split` is (train, tune, test). By default it follows a label named "split", or else gives
     them 60%, 20% and 20% of the groups. A label of examples applies to each stored row, unless
-    `pool` is "mean" or "concat". A list as a label names equally good answers: the target is
-    uniform over them, or with `any_of` their total probability. The task is a regression for
+    `pool` is "mean", "last" or "concat". A list as a label names equally good answers: the target
+    is uniform over them, or with `any_of` their total probability. The task is a regression for
     floats, and for integers of over 20 values. The caches `beside`, such as one of random
     weights, are probed on the same split and drawn alongside.
     """
     cache = open_cache(cache)
     chosen_layers = choose_layers(layers, cache.layers)
-    all_rows = targets.labelled(cache, target, pool)
+    all_rows = targets.rows_to_fit(cache, target, pool)
     others = {name: open_cache(other).at(cache.site) for name, other in (beside or {}).items()}
     provenance = Provenance(
         "probe",
@@ -89,7 +111,8 @@ def fit_probes(
         split = default_split(labelled_examples, seed)
     caches = checked_split(split)
 
-    rows = caches.map(lambda part: targets.labelled(part, all_rows.target, pool))
+    held_out = without_seen_rows(caches, all_rows)
+    rows = held_out.rows
     classes = targets.find_classes(rows.train, task)
     y = rows.map(lambda part: targets.encode(part.values, classes))
     probe_task = Task(rows, y, classes, any_of)
@@ -106,7 +129,7 @@ def fit_probes(
     baseline_scores = scores_without_a_model(probe_task, penalties) if baselines else {}
     curve = _curve(fits, baseline_scores, cache.info["n_layers"])
     curve = curve.assign(target=all_rows.target, metric="accuracy" if classes else "R²")
-    heads = {fit.layer: _head(fit, rows.train) for fit in fits}
+    heads = {fit.layer: _head(fit, held_out) for fit in fits}
     best_layer = chosen_layers[curve["tune_loss"].argmin()]
     other_curves = {
         name: fit_probes(
@@ -124,7 +147,10 @@ def fit_probes(
         ).curve
         for name, other in others.items()
     }
-    return Probes(curve, heads, heads[best_layer], caches, other_curves, provenance)
+    left_out = list(held_out.notes)
+    if all_rows.leaves_out_first_token and all_rows.n_at_first_token:
+        left_out.append(targets.first_token_note(all_rows.n_at_first_token))
+    return Probes(curve, heads, heads[best_layer], caches, left_out, other_curves, provenance)
 
 
 def _check_held_out_classes(task: Task, target: str) -> None:
@@ -166,8 +192,9 @@ def _fit_layers(
     ]
 
 
-def _head(fit: _LayerFit, train: Labelled) -> Head:
-    with_source = replace(fit.probe.head, source=source_of(train, fit.layer))
+def _head(fit: _LayerFit, held_out: HeldOut) -> Head:
+    source = source_of(held_out.rows.train, fit.layer, ids_by_entry=held_out.ids_by_entry)
+    with_source = replace(fit.probe.head, source=source, seen_rows=held_out.seen_rows)
     return Head(**vars(with_source))
 
 

@@ -1,6 +1,7 @@
 """Early exit for any classification task: heads at several depths, and a certified gate."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from interp.arguments import CACHE, SHARE, checked, of_class
 from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.layers import depth
@@ -19,6 +21,7 @@ from interp.rows.spec import RowSpec
 from probes import Certificate, Gate, Readouts, certify
 from probes.files import staged
 
+log = logging.getLogger("interp")
 VERSION = 1
 
 
@@ -40,6 +43,7 @@ class EarlyExit:
         layers = ", ".join(str(head.layer) for head in self.heads)
         return f"EarlyExit(layers {layers}, {self.gate})\n{self.certificate or 'Not certified.'}"
 
+    @checked()
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write gate.json, and a folder for each head."""
         fields = {
@@ -54,6 +58,7 @@ class EarlyExit:
             (place / "gate.json").write_text(json.dumps(fields, indent=1))
 
     @classmethod
+    @checked()
     def load(cls, folder: str | os.PathLike[str]) -> "EarlyExit":
         try:
             fields = json.loads(Path(folder, "gate.json").read_bytes())
@@ -67,6 +72,12 @@ class EarlyExit:
             raise InputError(f"{folder} does not hold a readable gate: {error}.") from None
 
 
+@checked(
+    probes=of_class("Probes", "what fit_probes returns"),
+    calibration=CACHE,
+    risk=SHARE,
+    confidence=SHARE,
+)
 def certify_gate(
     probes: Probes, calibration: Cache, *, risk: float = 0.05, confidence: float = 0.95
 ) -> EarlyExit:
@@ -79,10 +90,12 @@ def certify_gate(
     heads = exit_heads(probes.heads.values())
     check_apart(probes.split.train, calibration)
     check_apart(probes.split.tune, calibration)
-    if calibration.settings["dtype"] != heads[0].spec.dtype:
+    if changes := heads[0].differences(calibration):
         raise InputError(
-            "A gate is certified in the dtype of its heads. Capture both in one dtype."
+            f"A gate is certified on rows made as those of its heads were, but the calibration "
+            f"cache has other {'; '.join(changes)}."
         )
+    calibration = _unseen_examples(heads[0], calibration)
     gate, certificate = certify(
         readouts(heads, probes.split.tune),
         readouts(heads, calibration),
@@ -90,6 +103,25 @@ def certify_gate(
         confidence=confidence,
     )
     return EarlyExit(heads, gate, certificate)
+
+
+def _unseen_examples(head: Head, calibration: Cache) -> Cache:
+    """Without copies of what the head was fitted on, or examples that a Predictor refuses."""
+    rows = head.rows_of(calibration)
+    unusable = set(rows.table["id"][head.has_seen(rows)])
+    if head.leaves_out_first_token:
+        table = rows.cache.table(pool=head.pool)
+        unusable |= set(table["id"][rows.cache.at_first_token(pool=head.pool)])
+    if len(unusable) == len(calibration):
+        raise InputError("Every calibration example has rows that the heads were fitted on.")
+    if unusable:
+        log.warning(
+            "%d of %d calibration examples are left out: the heads were fitted on the same rows, "
+            "or they are at position 0.",
+            len(unusable),
+            len(calibration),
+        )
+    return calibration.select(lambda record: record.id not in unusable)
 
 
 def exit_heads(heads: Iterable[Head]) -> list[Head]:
@@ -115,7 +147,7 @@ def readouts(heads: Sequence[Head], cache: Cache) -> Readouts:
     return Readouts(
         probabilities=torch.stack([head.outputs(cache) for head in heads]),
         correct=rows.encoded_for(first.classes) > 0,
-        groups=[record.group for record in cache.examples],
+        groups=[cache.joined_groups[record.group] for record in cache.examples],
         depths=[_depth(head) for head in heads],
     )
 

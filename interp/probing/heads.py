@@ -1,14 +1,17 @@
 """A linear head that remembers which model, layer and rows it was fitted on."""
 
-import warnings
+import os
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
+from caches.manifest import pool_of_format_1
+from interp.arguments import ARRAY, CLASS, SWITCH, checked
 from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.layers import Layer
@@ -16,8 +19,8 @@ from interp.probing import targets
 from interp.probing.targets import Labelled, Targets
 from interp.rows.pooling import Pooling
 from interp.rows.spec import RowSpec
-from interp.text import Json
-from probes import LinearHead, metrics
+from interp.text import Json, Label
+from probes import LinearHead, ProbeError, metrics
 from probes.intervals import RowWeights
 
 _CHUNK_ROWS = 2**14
@@ -29,7 +32,7 @@ class Head(LinearHead):
     @property
     def spec(self) -> RowSpec:
         """How the rows that it was fitted on were made."""
-        return RowSpec.from_json({**self.source, "pool": self.source["stored_pool"]})
+        return RowSpec.from_json({**self.source, "pool": self._named(self.source["stored_pool"])})
 
     @property
     def layer(self) -> Layer:
@@ -38,7 +41,13 @@ class Head(LinearHead):
     @property
     def pool(self) -> str | None:
         """How those rows were pooled when they were read from the cache."""
-        return self.source["pool"]
+        is_of_tokens = self.source["stored_pool"] is None
+        return self._named(self.source["pool"]) if is_of_tokens else self.source["pool"]
+
+    @property
+    def leaves_out_first_token(self) -> bool:
+        """Whether it was fitted without rows at position 0, and so cannot score them."""
+        return self.source.get("leaves_out_first_token", False)
 
     @property
     def target(self) -> str:
@@ -57,6 +66,37 @@ class Head(LinearHead):
         kind = f"{len(self.classes)} classes" if self.classes else "regression"
         return f"Head({self.target!r}, {kind}, layer {self.layer} of {self.model_name})"
 
+    @checked(x=ARRAY)
+    def predict(self, x: Float[Tensor, "row d"]) -> list[Any]:
+        """Each row's most probable class, or its value, of the type that the labels had."""
+        rows = torch.as_tensor(x)
+        if rows.ndim < 2 or rows[0].numel() != self.weight.shape[1]:
+            raise InputError(
+                f"x must be rows of width {self.weight.shape[1]}, not of shape {tuple(rows.shape)}."
+            )
+        return super().predict(rows)
+
+    @checked(of=CLASS)
+    def direction(self, of: Label | None = None) -> Float[Tensor, " d"]:
+        """The gradient in raw units of the value, or of class `of` against the others' mean."""
+        try:
+            return super().direction(of)
+        except ProbeError as error:
+            raise InputError(str(error)) from None
+
+    @checked()
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        super().save(folder)
+
+    @classmethod
+    @checked()
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        try:
+            return super().load(folder)
+        except ProbeError as error:
+            raise InputError(str(error)) from None
+
+    @checked()
     def outputs(
         self, cache: Cache, *, layer: Layer | None = None, transfer: bool = False
     ) -> Float[Tensor, "row output"]:
@@ -73,6 +113,7 @@ class Head(LinearHead):
             [self._apply(chunk.vectors(layer, pool=pool).flatten(1)) for chunk in chunks]
         )
 
+    @checked(strict=SWITCH)
     def score(
         self,
         cache: Cache,
@@ -85,25 +126,50 @@ class Head(LinearHead):
         """Accuracy and AUROC, or R², by row and by example, with 95% intervals over groups.
 
         For a label of examples, an example's prediction is the mean over its rows. For a label of
-        regions, each example weighs the same. Another model or layer needs `transfer=True`.
+        regions, each example weighs the same. Rows that the head was fitted on are scored
+        apart. Rows of another kind (model, layer, tokens, rendering) need `transfer=True`.
         If `strict`, it is an error when over a tenth of the labels are classes that it lacks.
         """
         layer = self.layer if layer is None else layer
         if not transfer:
             self._check_source(cache, layer)
-        cache = cache.at(self.spec.site)
-        rows = targets.labelled(cache, target or self.target, self.pool)
+        rows = self.rows_of(cache, target)
+        is_seen = self.has_seen(rows)
+        table = []
+        for suffix, unwanted in (("", is_seen), (" (fitted on)", ~is_seen)):
+            if not unwanted.all() or not len(rows):
+                table += self._scores(rows.without(unwanted), layer, suffix, strict)
+        return pd.DataFrame(table).set_index("by")
+
+    def rows_of(self, cache: Cache, target: str | None = None) -> Labelled:
+        """A cache's labelled rows, chosen as its training rows were."""
+        rows = targets.labelled(cache.at(self.spec.site), target or self.target, self.pool)
+        return replace(rows, leaves_out_first_token=self.leaves_out_first_token)
+
+    def has_seen(self, rows: Labelled) -> Bool[np.ndarray, " row"]:
+        """Which of the rows it was trained or tuned on, as far as that was recorded."""
+        by_entry = self.source.get("ids_by_entry", True)
+        if self.seen_rows is None or not (by_entry or rows.cache.has_row_ids):
+            return np.zeros(len(rows), bool)
+        return np.isin(rows.row_ids(by_entry=by_entry), self.seen_rows.numpy())
+
+    def _scores(
+        self, rows: Labelled, layer: Layer, suffix: str, strict: bool
+    ) -> list[dict[str, object]]:
         y = rows.encoded_for(self.classes, strict=strict)
         outputs = torch.cat([self._apply(x) for (x,) in rows.batches([layer])])
-
         by_row = _Predictions(outputs, y, rows.groups)
         by_example = _by_example(by_row, rows)
         classify = self.classes is not None
-        table = [
-            {"by": "row", "n": len(y), **by_row.scores(classify)},
-            {"by": "example", "n": rows.table["id"].nunique(), **by_example.scores(classify)},
+        n_examples = rows.table["id"].nunique()
+        return [
+            {"by": f"row{suffix}", "n": len(y), **by_row.scores(classify)},
+            {"by": f"example{suffix}", "n": n_examples, **by_example.scores(classify)},
         ]
-        return pd.DataFrame(table).set_index("by")
+
+    def _named(self, pool: str | None) -> str | None:
+        """A head in format 1, which has no rendering, goes on getting the means that it knows."""
+        return pool if "rendering" in self.source else pool_of_format_1(pool, self.source["tokens"])
 
     def _apply(self, x: Float[Tensor, "row d"]) -> Float[Tensor, "row output"]:
         width = self.weight.shape[1]
@@ -111,25 +177,21 @@ class Head(LinearHead):
             raise InputError(f"The head takes rows of width {width}, not {x.shape[1]}.")
         return self(x)
 
+    def differences(self, cache: Cache) -> list[str]:
+        """How a cache's rows are of another kind than those that it was fitted on."""
+        at_site = cache.at(self.spec.site) if self.spec.site in cache.sites else cache
+        theirs = at_site.row_spec(at_site.layers[0])
+        return self.spec.differences(replace(theirs, layer=self.layer))
+
     def _check_source(self, cache: Cache, layer: Layer) -> None:
-        """Refuse another model or layer, and warn of other tokens."""
-        weights = cache.settings["weights"]
-        tokens = cache.settings["tokens"]
-        if weights != self.spec.weights:
-            raise InputError(
-                f"The head was fitted on other weights ({self.model_name}, "
-                f"{self.spec.weights:.8}) than this cache's ({cache.model_name}, "
-                f"{weights:.8}). Pass transfer=True to apply it anyway."
-            )
+        """Rows in another dtype are the same rows, rounded, so only a certificate refuses those."""
+        changes = [phrase for phrase in self.differences(cache) if not phrase.startswith("dtype")]
         if layer != self.layer:
+            changes.append(f"layer (was {self.layer}, now {layer})")
+        if changes:
             raise InputError(
-                f"The head was fitted at layer {self.layer}, not {layer}. "
-                "Pass transfer=True to apply it anyway."
-            )
-        if tokens != self.spec.tokens:
-            warnings.warn(
-                f"The head was fitted on the tokens {self.spec.tokens!r}, not {tokens!r}.",
-                stacklevel=3,
+                f"The head was fitted on rows of {self.model_name} with other "
+                f"{'; '.join(changes)}. Pass transfer=True to apply it anyway."
             )
 
 
@@ -153,14 +215,16 @@ class _Predictions:
 def _by_example(by_row: _Predictions, rows: Labelled) -> _Predictions:
     """The predictions with each example counting once. An example's rows are consecutive."""
     n_rows = rows.table.groupby("id", sort=False).size().to_numpy()
-    if any(rows.target in record.region_labels for record in rows.cache.examples):
+    if any(rows.target in {*r.region_labels, *r.token_labels} for r in rows.cache.examples):
         return replace(by_row, weights=np.repeat(1 / n_rows, n_rows))
-    means = Pooling.means(n_rows.tolist())(by_row.outputs)
+    # Around the first value, because pooling is in float32 and a target may be a timestamp.
+    origin = by_row.outputs[:1]
+    means = origin + Pooling.means(n_rows.tolist())(by_row.outputs - origin)
     first_rows = np.cumsum(n_rows) - n_rows
     return _Predictions(means, by_row.y[first_rows], by_row.groups[first_rows])
 
 
-def source_of(rows: Labelled, layer: Layer) -> dict[str, Json]:
+def source_of(rows: Labelled, layer: Layer, *, ids_by_entry: bool) -> dict[str, Json]:
     """What a head that is fitted on these rows keeps as its `source`."""
     cache = rows.cache
     spec = cache.row_spec(layer)
@@ -168,6 +232,8 @@ def source_of(rows: Labelled, layer: Layer) -> dict[str, Json]:
         **spec.to_json(),
         "stored_pool": spec.pool,
         "pool": rows.pool,
+        "leaves_out_first_token": rows.leaves_out_first_token,
+        "ids_by_entry": ids_by_entry,
         "target": rows.target,
         "model": cache.model_name,
         "n_layers": cache.info["n_layers"],

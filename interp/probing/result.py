@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from interp.probing.heads import Head
 from interp.probing.splits import Split
 from interp.results.provenance import Provenance
 from interp.results.result import Contents, Result
+from interp.rows.pooling import EXAMPLE_POOLS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,6 +34,8 @@ class Probes(Result):
     best: Head
     """The head with the least loss on the tuning groups. Test rows have no say."""
     split: Split[Cache]
+    left_out: Sequence[str]
+    """Sentences on rows that were left out, and on groups that count as one."""
     beside: Mapping[str, pd.DataFrame]
     """The curves of other caches, on the same split."""
     provenance: Provenance
@@ -63,16 +66,17 @@ class Probes(Result):
 
     @cached_property
     def _best_scores(self) -> pd.DataFrame:
-        return self.best.score(self.split.test, strict=False).reset_index()
+        return self.best.score(self.split.test, strict=False).loc[["row", "example"]].reset_index()
 
     @property
     def _notes(self) -> list[str]:
-        n_groups = self.split.map(lambda part: len({record.group for record in part.examples}))
+        n_groups = self.split.map(lambda part: len(set(part.joined_groups.values())))
         rows = self.best.pool or self.best.spec.pool or "tokens"
         return [
             f"Layer {self.best.layer} was chosen on tuning groups. Groups: {n_groups.train} to "
             f"train, {n_groups.tune} to tune, {n_groups.test} to test.",
-            f"Rows are {'whole examples' if rows in ('mean', 'concat') else rows}.",
+            f"Rows are {'whole examples' if rows in EXAMPLE_POOLS else rows}.",
+            *self.left_out,
         ]
 
     def _save_heads(self, folder: Path) -> None:

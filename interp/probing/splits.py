@@ -1,6 +1,7 @@
 """Training, tuning and test sets that share no group."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import Generic, NamedTuple, TypeVar
 
@@ -63,12 +64,13 @@ def default_split(cache: Cache, seed: int) -> Split[Cache]:
 
 
 def checked_split(caches: Sequence[Cache]) -> Split[Cache]:
-    """Refuse parts that are empty, come from different models or share a group."""
+    """Refuse parts that are empty, have rows of different kinds or share a group."""
     if len(caches) != 3 or any(len(cache) == 0 for cache in caches):
         raise InputError("A split is three caches with examples in them: train, tune and test.")
     for a, b in combinations(caches, 2):
-        if a.settings["weights"] != b.settings["weights"]:
-            raise InputError("The parts of the split come from different models.")
+        spec = a.row_spec(a.layers[0])
+        if changes := spec.differences(replace(b.row_spec(b.layers[0]), layer=spec.layer)):
+            raise InputError(f"The parts of the split differ in their {'; '.join(changes)}.")
         check_apart(a, b)
     return Split(*caches)
 

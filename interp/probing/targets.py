@@ -1,10 +1,11 @@
 """A label as a probe's target: the rows that have it, its classes, and its values as a tensor."""
 
+import logging
 import math
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,10 +18,12 @@ from interp.cache.reading import Cache
 from interp.cache.tables import check_classes, label_name
 from interp.errors import InputError, listed
 from interp.layers import Layer
+from interp.rows.identity import RowIds
 from interp.text import Label
 from probes.design import Features, with_rows
 from probes.head import Classes
 
+log = logging.getLogger("interp")
 Value = Label | list[Label]
 """A row's label: a class, a number, or a list of equally good answers."""
 Targets = Float[Tensor, "row output"]
@@ -37,20 +40,41 @@ class Labelled:
     cache: Cache
     target: str
     pool: str | None
+    leaves_out_first_token: bool = False
+    unwanted: Bool[np.ndarray, " row"] | None = None
+    """Rows of the whole table that are left out for another reason."""
+
+    def without(self, rows: Bool[np.ndarray, " kept"]) -> "Labelled":
+        """`rows` says, for each of its own, whether it goes."""
+        unwanted = ~self._is_kept
+        unwanted[self._is_kept] = rows
+        return replace(self, unwanted=unwanted)
+
+    def row_ids(self, *, by_entry: bool) -> RowIds:
+        return self.cache.row_ids(pool=self.pool, by_entry=by_entry)[self._is_kept]
+
+    @cached_property
+    def n_at_first_token(self) -> int:
+        """Of the rows that have the label, whether or not they are left out."""
+        return int((self._at_first_token & self._has_value).sum())
+
+    def __len__(self) -> int:
+        return int(self._is_kept.sum())
 
     @cached_property
     def values(self) -> list[Value]:
-        if not self._has_value.any():
+        if not self._is_kept.any():
             raise InputError(f"One part of the split has no rows with the label {self.target!r}.")
-        return [value for value in self._all_values if value is not None]
+        pairs = zip(self._all_values, self._is_kept, strict=True)
+        return [value for value, is_kept in pairs if is_kept and value is not None]
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        return self._all_rows[self._has_value].reset_index(drop=True)
+        return self._all_rows[self._is_kept].reset_index(drop=True)
 
     @property
     def groups(self) -> Shaped[np.ndarray, " row"]:
-        return self.table["group"].to_numpy()
+        return self.table["group"].map(self.cache.joined_groups).to_numpy()
 
     @property
     def width(self) -> int:
@@ -65,8 +89,8 @@ class Labelled:
             for chunk in self._chunks
         )
         for x, rows in with_rows(stacks):
-            has_value = self._has_value[rows]
-            yield x if has_value.all() else x[:, has_value]
+            is_kept = self._is_kept[rows]
+            yield x if is_kept.all() else x[:, is_kept]
 
     def encoded_for(self, classes: Classes | None, *, strict: bool = True) -> Targets:
         """The targets for a fitted head, which is wrong on any class that it does not have."""
@@ -96,6 +120,8 @@ class Labelled:
         for record in self.cache.examples:
             if region_values := record.region_labels.get(self.target):
                 values += region_values
+            elif self.target in record.token_labels:
+                values += record.token_labels[self.target]
             else:
                 values += [record.labels.get(self.target)] * n_rows_by_id.get(record.id, 0)
         return [None if value == [] else value for value in values]
@@ -103,6 +129,19 @@ class Labelled:
     @cached_property
     def _has_value(self) -> Bool[np.ndarray, " row"]:
         return np.array([value is not None for value in self._all_values], bool)
+
+    @cached_property
+    def _at_first_token(self) -> Bool[np.ndarray, " row"]:
+        return self.cache.at_first_token(pool=self.pool)
+
+    @cached_property
+    def _is_kept(self) -> Bool[np.ndarray, " row"]:
+        is_kept = self._has_value.copy()
+        if self.leaves_out_first_token:
+            is_kept &= ~self._at_first_token
+        if self.unwanted is not None:
+            is_kept &= ~self.unwanted
+        return is_kept
 
     @cached_property
     def _chunks(self) -> list[Cache]:
@@ -115,9 +154,36 @@ def labelled(cache: Cache, target: str, pool: str | None) -> Labelled:
     name, of_regions = label_name(cache, target)
     if of_regions and pool not in (None, "regions"):
         raise InputError(f"{name!r} is a label of regions, so rows cannot be pooled by {pool!r}.")
+    if any(name in record.token_labels for record in cache.examples) and (
+        pool or cache.stack != "decoder"
+    ):
+        raise InputError(f"{name!r} is a label of the decoder's tokens, so it takes no pool.")
     if of_regions or pool == "regions":
         return Labelled(examples_with_regions(cache), name, "regions")
     return Labelled(cache, name, pool)
+
+
+def rows_to_fit(cache: Cache, target: str, pool: str | None) -> Labelled:
+    """The labelled rows, without stray ones at position 0, whose norm would swamp the others."""
+    rows = labelled(cache, target, pool)
+    n_first = rows.n_at_first_token
+    if n_first == len(rows):
+        return rows
+    if n_first > len(rows) / 2:
+        raise InputError(
+            f"{n_first:,} of {len(rows):,} rows are at position 0, whose norm is far larger than "
+            "the rest, so they cannot be fitted together. Capture the examples with bos=True."
+        )
+    if n_first:
+        log.warning(first_token_note(n_first))
+    return replace(rows, leaves_out_first_token=True)
+
+
+def first_token_note(n_rows: int) -> str:
+    return (
+        f"{n_rows:,} rows at position 0 are left out, since its norm is far larger than the rest. "
+        "To keep such tokens, capture the examples with bos=True."
+    )
 
 
 def examples_with_regions(cache: Cache) -> Cache:
@@ -154,6 +220,12 @@ def _distinct_answers(rows: Labelled) -> set[Label]:
     answers = [answer for value in rows.values for answer in _answers(value)]
     if any(isinstance(answer, list | dict) for answer in answers):
         raise InputError(f"The label {rows.target!r} must be a value, or a list of good answers.")
+    lists = (value for value in rows.values if isinstance(value, list) and len(value) > 1)
+    if numbers := next((v for v in lists if any(isinstance(a, float) for a in v)), None):
+        raise InputError(
+            f"The label {rows.target!r} holds several numbers, such as {numbers}, but a list names "
+            "equally good classes. Give each number a label of its own."
+        )
     distinct = set(answers)
     if len(distinct) < 2:
         raise InputError(
@@ -196,7 +268,7 @@ def encode(values: Sequence[Label | Sequence[Label]], classes: Classes | None) -
         for value in values:
             if not (isinstance(value, int | float) and math.isfinite(value)):
                 raise InputError(f"A regression needs numbers, but one label is {value!r}.")
-        return torch.tensor(values, dtype=torch.float32)[:, None]
+        return torch.tensor(values, dtype=torch.float64)[:, None]
     column_of = {name: column for column, name in enumerate(classes)}
     is_good = np.zeros((len(values), len(classes)), np.float32)
     for row, value in enumerate(values):

@@ -11,6 +11,7 @@ import jinja2
 
 from caches import CacheError
 from caches.manifest import MANIFEST
+from interp.arguments import CACHE_OR_FOLDER, INDEX, checked
 from interp.cache.reading import Cache, open_cache
 from interp.errors import InputError
 from interp.layers import describe
@@ -30,6 +31,7 @@ class Report:
     notes: list[str]
     """What was left out or could not be checked, and why."""
 
+    @checked()
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(self.html, encoding="utf-8", errors="replace")
@@ -39,6 +41,7 @@ class Report:
         return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
+@checked(run=CACHE_OR_FOLDER, n_images=INDEX)
 def make_report(run: Cache | str | os.PathLike[str], *, n_images: int = 6) -> Report:
     """The explorer, provenance, and every result that was saved in or below `run`.
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from interp import figures
+from interp.arguments import PATH, checked, list_of
 from interp.display import as_text
 from interp.results.about import About, relative_paths
 from interp.results.files import write_table
@@ -46,6 +47,7 @@ class Result(ABC):
     def figures(self) -> dict[str, Figure]:
         return {name: draw() for name, draw in self.contents().figures.items()}
 
+    @checked(inputs=list_of(PATH, "a list of paths"))
     def save(
         self, folder: str | os.PathLike[str], *, inputs: Sequence[str | os.PathLike[str]] = ()
     ) -> Path:

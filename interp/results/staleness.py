@@ -1,5 +1,6 @@
 """Whether the sources of a saved result still are what it was computed from."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,5 +70,6 @@ def _check_release_0_1(about: About, folder: Path) -> Check:
         return (
             Check(["cache"], []) if "interp" in manifest.info["versions"] else Check([], ["source"])
         )
-    is_same = digest(manifest.settings, manifest.examples) == about.format_1_cache
+    as_written = json.loads((around[0] / MANIFEST).read_bytes())["settings"]
+    is_same = digest(as_written, manifest.examples) == about.format_1_cache
     return Check([] if is_same else ["cache"], [])

@@ -14,6 +14,7 @@ class RowInfo:
     """A value for each row. -1 and NaN mean that a field does not apply."""
 
     position: Int64[np.ndarray, " row"]
+    """A pooled row has 0 if position 0 is in it unasked."""
     token_id: Int64[np.ndarray, " row"]
     image: Int64[np.ndarray, " row"]
     """Which of the example's images the row lies on."""
@@ -31,12 +32,14 @@ class RowInfo:
         return len(self.position)
 
 
-INFO_TENSORS = tuple(field.name for field in fields(RowInfo))
+ROW_ID = "row_id"
+_FIELDS = [field.name for field in fields(RowInfo)]
+INFO_TENSORS = (*_FIELDS, ROW_ID)
 
 
 def as_tensors(parts: Sequence[RowInfo]) -> dict[str, Tensor]:
     """Each field, with the parts end to end."""
     return {
         name: torch.from_numpy(np.concatenate([getattr(part, name) for part in parts]))
-        for name in INFO_TENSORS
+        for name in _FIELDS
     }

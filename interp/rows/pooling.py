@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int64
+from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from interp.errors import InputError
+from interp.layers import Tokens, is_named
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +34,17 @@ class Pooling:
         return cls(target, source, weights[target, source], n_pooled, n_rows)
 
     @classmethod
-    def means(cls, lengths: Sequence[int]) -> "Pooling":
-        """The mean of the first `lengths[0]` rows, then of the next `lengths[1]`, and so on."""
+    def means(cls, lengths: Sequence[int], n_left_out: Sequence[int] | int = 0) -> "Pooling":
+        """The mean of the first `lengths[0]` rows, then of the next `lengths[1]`, and so on.
+
+        Each leaves out the first `n_left_out` of its rows.
+        """
         counts = torch.tensor(lengths, dtype=torch.int64)
-        target = torch.repeat_interleave(counts)
-        weight = (1 / counts.double()).float()[target]
-        return cls(target, torch.arange(len(target)), weight, len(lengths), len(target))
+        skipped = torch.tensor(n_left_out, dtype=torch.int64).expand_as(counts)
+        target = torch.repeat_interleave(counts - skipped)
+        source = torch.arange(len(target)) + skipped.cumsum(0)[target]
+        weight = (1 / (counts - skipped).double()).float()[target]
+        return cls(target, source, weight, len(lengths), sum(lengths))
 
     @classmethod
     def block_diagonal(
@@ -72,6 +79,11 @@ class Pooling:
             n_rows=[part.n_rows for part in parts],
         )
 
+    def draws_on(self, is_marked: Bool[np.ndarray, " row"]) -> Bool[np.ndarray, " pooled"]:
+        """Which pooled rows have a marked row among their terms."""
+        marked_targets = self.target.numpy()[is_marked[self.source.numpy()]]
+        return np.bincount(marked_targets, minlength=self.n_pooled) > 0
+
     def reordered(self, order: Int64[Tensor, " row"]) -> "Pooling":
         """The pooling that gives for `rows` what this one gives for `rows[order]`."""
         return replace(self, source=order[self.source])
@@ -92,12 +104,38 @@ class Pooling:
         return torch.searchsorted(self.target, torch.arange(self.n_pooled))
 
 
+EXAMPLE_POOLS = ("mean", "mean-with-first", "last", "concat")
+"""Those that give one row for each example."""
+
+
+def mean_leaves_out_first(tokens: Tokens) -> bool:
+    """Position 0 has a far larger norm than the rest. It stays only if it was chosen by number."""
+    return is_named(tokens) and tokens not in ("last", "image", "response", "assistant")
+
+
+def example_pooling(
+    lengths: Sequence[int], first_positions: Sequence[int], *, pool: str, tokens: Tokens
+) -> Pooling:
+    """For examples with so many rows of the selection `tokens`, beginning at these positions."""
+    if pool == "last":
+        return Pooling.means(lengths, [length - 1 for length in lengths])
+    if pool != "mean" or not mean_leaves_out_first(tokens):
+        return Pooling.means(lengths)
+    pairs = zip(lengths, first_positions, strict=True)
+    return Pooling.means(lengths, [int(first == 0 and length > 1) for length, first in pairs])
+
+
 def pool_examples(
-    rows: Float[Tensor, "row *shape"], lengths: Sequence[int], pool: str
+    rows: Float[Tensor, "row *shape"],
+    lengths: Sequence[int],
+    first_positions: Sequence[int],
+    *,
+    pool: str,
+    tokens: Tokens,
 ) -> Float[Tensor, "example *pooled_shape"]:
-    """One row for each example, which has `lengths[i]` of them: their "mean", or "concat"."""
-    if pool == "mean":
-        return Pooling.means(lengths)(rows)
+    """One row for each example, by one of EXAMPLE_POOLS."""
+    if pool != "concat":
+        return example_pooling(lengths, first_positions, pool=pool, tokens=tokens)(rows)
     if len(set(lengths)) > 1:
         raise InputError("Rows are concatenated only if all examples have equally many.")
     return rows.reshape(len(lengths), -1)

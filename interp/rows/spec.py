@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from caches.manifest import differences
 from interp.layers import Layer
 from interp.text import Json
 
@@ -19,6 +20,10 @@ class Rendering:
     """Whether prompts begin with the tokenizer's BOS token."""
     template: str | None = None
     """A hash of the chat template, if one was applied."""
+    date: str | None = None
+    """What the template was told of today's date, if it asks."""
+    prefill: str | None = None
+    """Empty if there was none."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,22 @@ class RowSpec:
     """How the tokens were pooled before storage."""
     site: str
     layer: Layer
+
+    def differences(self, other: "RowSpec") -> list[str]:
+        """How another's rows are of another kind, in phrases. What is unknown cannot differ.
+
+        A prefill is part of what was asked, as the prompt is, so it does not count.
+        """
+        mine = self._comparable()
+        theirs = other._comparable()
+        known = mine.keys() & theirs.keys()
+        return differences({k: mine[k] for k in known}, {k: theirs[k] for k in known})
+
+    def _comparable(self) -> dict[str, object]:
+        values = self.to_json()
+        rendering = values.pop("rendering")
+        del rendering["prefill"]
+        return values | {name: value for name, value in rendering.items() if value is not None}
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from interp import figures
+from interp.arguments import CACHE_OR_FOLDER, FUNCTION, INDEX, RULES, checked, dict_of
 from interp.cache.reading import Cache, Record, open_cache
 from interp.cache.tables import label_name
 from interp.errors import InputError
@@ -81,6 +82,12 @@ class Similarity(Result):
         return drawings
 
 
+@checked(
+    cache=CACHE_OR_FOLDER,
+    beside=dict_of(CACHE_OR_FOLDER, "a dict of caches by name"),
+    example=RULES["id"],
+    region=INDEX | FUNCTION,
+)
 def similarity_analysis(
     cache: Cache | str | os.PathLike[str],
     label: str | None = None,

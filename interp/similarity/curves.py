@@ -8,6 +8,7 @@ from typing import TypeAlias
 import pandas as pd
 from tqdm.auto import tqdm
 
+from interp.arguments import CACHE_OR_FOLDER, checked
 from interp.cache.reading import Cache, Record, open_cache
 from interp.errors import InputError
 from interp.layers import Layers, choose_layers, depth
@@ -36,6 +37,7 @@ _HEADLINE_COLUMNS = (
 )
 
 
+@checked(cache=CACHE_OR_FOLDER)
 def similarity_curves(
     cache: Cache | str | os.PathLike[str],
     label: str | None = None,

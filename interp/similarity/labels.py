@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from interp.cache.reading import Cache
 from interp.cache.tables import check_classes, find_label
 from interp.errors import InputError, listed
@@ -29,7 +31,8 @@ def default_label(cache: Cache, by: str) -> str | None:
         names.discard(by)
     if len(names) == 1:
         return names.pop()
-    has_image_parts = cache.settings["tokens"] == "image" and cache.settings["pool"] != "mean"
+    has_parts = cache.settings["pool"] in (None, "regions")
+    has_image_parts = has_parts and cache.settings["tokens"] == "image"
     if names and not has_image_parts:
         raise InputError(f"Say which label to compare: one of {listed(sorted(names))}.")
     return None
@@ -70,5 +73,5 @@ def split_conditions(cache: Cache, by: str | None) -> dict[str, Cache]:
     if of_regions:
         raise InputError(f"Conditions come from a label of examples, but {by!r} is of regions.")
     table = cache.table(pool="mean")
-    conditions = table.groupby([str(value) for value in table[column]], sort=False)
+    conditions = table.groupby(np.array([str(value) for value in table[column]]), sort=False)
     return {str(name): cache.select(examples["id"]) for name, examples in conditions}

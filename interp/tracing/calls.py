@@ -27,7 +27,7 @@ class Calls:
 
 @torch.no_grad()
 def watch_calls(module: PreTrainedModel, architecture: Architecture) -> Calls:
-    twin = make_twin(module, on_tree=False)
+    twin = make_twin(module, on_tree=False, with_hooks=False)
     calls = Calls({}, {})
 
     def reached(value: tuple[int, str, Side], *_: object) -> None:

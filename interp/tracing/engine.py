@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float
@@ -18,12 +17,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from interp.errors import InputError
 from interp.layers import FINAL, StackName, Tap
 from interp.models.architecture import architecture_of
-from interp.models.model import Model
-from interp.models.weights import parts, switches
-from interp.text import Json
 from interp.tracing.activations import Activations
 from interp.tracing.calls import Calls, watch_calls
-from interp.tracing.twin import make_twin, shared_parts
+from interp.tracing.kernels import Linear
+from interp.tracing.twin import make_twin, shared_hooks, shared_tensors
 from interp.tracing.visit import Point, Visit, edited
 
 if TYPE_CHECKING:
@@ -37,12 +34,13 @@ _N_CHECKED_TOKENS = 4
 class Engine:
     """A twin of the model under nnsight. `on_tree`, its decoder takes a prefix tree's mixer."""
 
-    def __init__(self, module: PreTrainedModel, *, on_tree: bool) -> None:
+    def __init__(self, module: PreTrainedModel, *, on_tree: bool, with_hooks: bool = True) -> None:
         self._module = module
-        self._parts = shared_parts(module)  # held, so that no other object takes the id of one
+        # Held, so that no other object takes the id of one.
+        self._parts = [*shared_tensors(module), *shared_hooks(module)]
         self.on_tree = on_tree
         self.architecture = architecture_of(module.config)
-        self.twin = make_twin(module, on_tree=on_tree)
+        self.twin = make_twin(module, on_tree=on_tree, with_hooks=with_hooks)
         self._dtype = self.twin.dtype
         self.root = NNsight(self.twin)
         self._paths = {part: path for path, part in self.twin.named_modules()}
@@ -69,8 +67,7 @@ class Engine:
         skipped = self._skipped_blocks(visit.start)
         rows: Activations = {}
         with sdpa_kernel(_ATTENTION_KERNELS), target.trace(fn=method, **inputs) as tracer:
-            for block, n_outputs in skipped:
-                block.skip((block.input, *[None] * (n_outputs - 1)) if n_outputs else block.input)
+            _skip(skipped)
             if visit.resume is not None:
                 self._point(Tap("residual", visit.start)).write(visit.resume)
             rows.update(self.walk(points, visit))
@@ -127,7 +124,7 @@ class Engine:
         return watch_calls(self._module, self.architecture)
 
     @torch.no_grad()
-    def logits(
+    def head_logits(
         self, final: Float[Tensor, "row width"], token_ids: Sequence[int] | None = None
     ) -> Float[Tensor, "row token"]:
         """The vocabulary head on normed states, for all tokens or for a few."""
@@ -136,12 +133,25 @@ class Engine:
         if token_ids is None:
             return self.architecture.logits(head(final).float())
         ids = list(token_ids)
-        if type(head).__name__ != "Linear" or head.weight.is_meta:
-            return self.logits(final)[:, ids]
+        if type(head) not in (nn.Linear, Linear) or head.weight.is_meta:
+            return self.head_logits(final)[:, ids]
         scores = final.float() @ head.weight[ids].to(final.device).float().T
         if head.bias is not None:
             scores += head.bias[ids].to(scores)
         return self.architecture.logits(scores)
+
+    @torch.no_grad()
+    def own_logits(self, final: Float[Tensor, "row width"]) -> Float[Tensor, "row token"]:
+        """The model's own forward pass, with its blocks skipped and these states put in."""
+        skipped = self._skipped_blocks(self.architecture.decoder.n_blocks)
+        normed = self._point(FINAL)
+        placeholders = torch.ones(len(final), 1, dtype=torch.int64)
+        logits = []
+        with self.root.trace(input_ids=placeholders, use_cache=False):
+            _skip(skipped)
+            normed.write(final)
+            logits.append(self.root.output.logits)
+        return logits[0][:, 0].float()
 
     @torch.no_grad()
     def normed(self, stream: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
@@ -197,30 +207,7 @@ class Engine:
         return torch.allclose(late[FINAL], whole[FINAL], rtol=1e-5, atol=1e-5)
 
 
-@dataclass(frozen=True)
-class _ModelState:
-    """All about a model that its engine has copied."""
-
-    part_ids: list[int]
-    switches: list[Json]
-    parts: list[Json]
-    shares_prefixes: bool
-
-
-_ENGINES: WeakKeyDictionary[Model, tuple[_ModelState, Engine]] = WeakKeyDictionary()
-
-
-def engine_of(model: Model) -> Engine:
-    """The model's engine, made anew if anything but the values of its tensors has changed."""
-    module = model.loaded()
-    part_ids = [id(part) for part in shared_parts(module)]
-    state = _ModelState(
-        part_ids, switches(module), parts(module), model.architecture.shares_prefixes
-    )
-    known_state, engine = _ENGINES.get(model, (None, None))
-    if engine is None or known_state != state:
-        is_offloaded = any(tensor.is_meta for tensor in module.parameters())
-        on_tree = state.shares_prefixes and not is_offloaded
-        engine = Engine(module, on_tree=on_tree)
-        _ENGINES[model] = state, engine
-    return engine
+def _skip(blocks: Sequence[tuple[Envoy, int]]) -> None:
+    """Inside a trace: each block returns its input, in a tuple of that length if it is not 0."""
+    for block, n_outputs in blocks:
+        block.skip((block.input, *[None] * (n_outputs - 1)) if n_outputs else block.input)

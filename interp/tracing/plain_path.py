@@ -77,6 +77,7 @@ def model_inputs(encoder: Encoder, prompts: Sequence[Prompt]) -> dict[str, Tenso
         processed = encoder.process(prompt.example, prompt.text, prompt.pictures)
         for name, value in processed.to(encoder.model.dtype).items():
             if name.endswith("token_type_ids"):
-                value = F.pad(value, (0, len(prompt.ids) - prompt.n_before_reply))
+                n_after = len(prompt.ids) - prompt.bos_shift - value.shape[-1]
+                value = F.pad(value, (prompt.bos_shift, n_after))
             inputs.setdefault(name, value)
     return inputs

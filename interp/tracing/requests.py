@@ -14,7 +14,7 @@ from interp.encoding.prompts import Positions, Prompt
 from interp.encoding.selection import PlacedEdit, place_edit, select
 from interp.errors import about
 from interp.examples import Example
-from interp.layers import Regions, Tokens
+from interp.layers import Tokens
 from interp.models.architecture import Architecture
 
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -38,14 +38,13 @@ def make_requests(
     examples: Sequence[Example],
     *,
     tokens: Tokens,
-    regions: Regions = None,
     edits: Edits = None,
 ) -> Iterator[Request]:
     """Encode each example, choose its tokens and place its edits. Errors name their example."""
     for prompt in encoder.encode_all(examples):
         example = prompt.example
         with about(example.title):
-            positions = select(encoder, prompt, tokens, regions)
+            positions = select(encoder, prompt, tokens)
             placed = [place_edit(encoder, prompt, edit) for edit in edits_for(edits, example.id)]
         yield Request(prompt, positions, placed)
 

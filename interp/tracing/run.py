@@ -1,14 +1,17 @@
 """Running requests: on the tree where the model allows it, and else on the plain path."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from interp.encoding.encoder import Encoder
 from interp.errors import OUT_OF_MEMORY, InputError
 from interp.layers import Tap, depth
+from interp.models.hardware import is_out_of_memory
 from interp.tracing.activations import Activations, Finished
-from interp.tracing.engine import engine_of
+from interp.tracing.engines import checked_engine
 from interp.tracing.mixers import Memory
 from interp.tracing.plain_path import run_plain
 from interp.tracing.requests import Request
@@ -23,7 +26,9 @@ GPU_TOKENS = 8192
 class Runner:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
-        self.engine = engine_of(encoder.model)
+        checked = checked_engine(encoder.model)
+        self.engine = checked.engine
+        self._check = checked.check
         self._tower = Tower(self.engine, encoder)
         self._max_tokens = CPU_TOKENS if self.engine.twin.device.type == "cpu" else GPU_TOKENS
         # glibc keeps freed blocks up to the largest that it has seen freed, at most 32 MB. Without
@@ -63,6 +68,8 @@ class Runner:
         resumes from its own stream. On the tree, `warm` holds a prefix that all the requests begin
         with and want no rows of, and `kept` receives the state of every token.
         """
+        edits = (placed.edit for request in requests for placed in request.edits)
+        self.check_sites({tap.site for tap in taps} | {edit.site for edit in edits})
         waiting = list(range(len(requests)))
         while waiting:
             done: set[int] = set()
@@ -72,11 +79,31 @@ class Runner:
                     indices = [waiting[index] for index in finished.requests]
                     done.update(indices)
                     yield Finished(indices, finished.rows)
-            except torch.OutOfMemoryError:
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
                 self._halve_passes()
                 if kept:  # half a state is no use, so the caller starts again
                     raise
             waiting = [index for index in waiting if index not in done]
+
+    def check_sites(self, sites: Iterable[str]) -> None:
+        for site in sites:
+            self._check.check_site(site)
+
+    def logits(
+        self, final: Float[Tensor, "row width"], token_ids: Sequence[int] | None = None
+    ) -> Float[Tensor, "row token"]:
+        """The model's own logits from normed states, for all tokens or for a few."""
+        if self._check.head_is_exact:
+            return self.engine.head_logits(final, token_ids)
+        if not self._check.own_logits_are_exact:
+            raise InputError(
+                f"The logits of {self.encoder.model.name} do not follow from its last layer alone, "
+                "so they cannot be given. Its activations can be captured."
+            )
+        logits = self._check.plain.own_logits(final)
+        return logits if token_ids is None else logits[:, list(token_ids)]
 
     def blocks_run(self, tap: Tap, *, start: int) -> range:
         """The blocks that a run from `start` to this layer of the stream goes through."""

@@ -92,7 +92,7 @@ def decode_on_tree(
     going = [Decoded(index, []) for index in range(len(batch))]
     while True:
         check_finite(final)
-        tokens = engine.logits(final).argmax(-1)
+        tokens = runner.logits(final).argmax(-1)
         unfinished = []
         for row, (reply, token) in enumerate(zip(going, tokens.tolist(), strict=True)):
             reply.token_ids.append(token)

@@ -63,7 +63,7 @@ class TreeRun:
     def __init__(
         self,
         engine: Engine,
-        tower: Tower,
+        tower: Tower | None,
         requests: Sequence[Request],
         taps: Sequence[Tap],
         *,

@@ -24,25 +24,30 @@ _HeadsFirst = Float[Tensor, "batch head token d"]
 _TokensFirst = Float[Tensor, "batch token head d"]
 
 
-def shared_parts(module: nn.Module) -> list[object]:
-    """The tensors and hooks that a twin has in common with its model."""
-    parts: list[object] = []
-    for part in module.modules():
-        parts += part._parameters.values()
-        parts += part._buffers.values()
-        parts += part._forward_hooks.values()
-        parts += part._forward_pre_hooks.values()
-    return parts
+def shared_tensors(module: nn.Module) -> list[object]:
+    """Those that a twin has in common with its model."""
+    parts = list(module.modules())
+    return [x for part in parts for x in (*part._parameters.values(), *part._buffers.values())]
 
 
-def make_twin(module: PreTrainedModel, *, on_tree: bool) -> PreTrainedModel:
-    """With `on_tree`, the decoder takes `mixer=`."""
+def shared_hooks(module: nn.Module) -> list[object]:
+    by_kind = [
+        hooks for p in module.modules() for hooks in (p._forward_hooks, p._forward_pre_hooks)
+    ]
+    return [hook for hooks in by_kind for hook in hooks.values()]
+
+
+def make_twin(module: PreTrainedModel, *, on_tree: bool, with_hooks: bool) -> PreTrainedModel:
+    """With `on_tree`, the decoder takes `mixer=`. `with_hooks`, the user's hooks watch it too."""
     device_hooks = [part._hf_hook for part in module.modules() if hasattr(part, "_hf_hook")]
-    not_copied = {id(item): item for item in [*shared_parts(module), *device_hooks]}
+    shared = [*shared_tensors(module), *shared_hooks(module), *device_hooks]
+    not_copied = {id(item): item for item in shared}
     twin = copy.deepcopy(module, not_copied).eval()
     for part in twin.modules():
         _remove_tracing(part)
         for hooks in (part._forward_hooks, part._forward_pre_hooks):
+            if not with_hooks:
+                hooks.clear()
             hooks.update({key: partial(_only_watching, hook) for key, hook in hooks.items()})
     if on_tree:
         _use_mixer(twin)

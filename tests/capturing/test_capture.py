@@ -85,7 +85,8 @@ def test_real_smollm_matches_transformer_lens(smollm):
     bridge = TransformerBridge.boot_transformers(SMOLLM, device="cpu", dtype=torch.float32)
     _, expected = bridge.run_with_cache(plain_inputs(smollm, example)["input_ids"].cpu())
     got = interp.capture(smollm, [example], tokens="all", site=sites).to_transformer_lens()
-    assert len(got) == 4 * 30 + 1
+    assert len(got) == 4 * 30 + 2
+    assert error(got.decompose_resid().sum(0), expected["resid_post", 29]) < 1e-4
     for name in got:
         assert error(got[name], expected[name]) < 1e-4, name
     assert error(got["resid_post", -1], expected["resid_post", 29]) < 1e-4

@@ -17,6 +17,8 @@ from interp.geometry import grid_boxes
 from probes import Gate
 
 DATA = Path(__file__).with_name("data")
+MEAN = "mean-with-first" if hasattr(interp, "RowSpec") else "mean"
+"""What that release called a mean."""
 
 
 def pictures(n=3):
@@ -53,7 +55,7 @@ def captures():
         "regions": (pictures(), {"pool": "regions", "layers": [0, "final"]}),
         "tower": (pictures(2), {"site": "vision", "layers": [1]}),
         "words": (words(), {"layers": [1, "final"]}),
-        "edited": (words(2), {"tokens": "all", "pool": "mean", "edits": steering, "layers": [2]}),
+        "edited": (words(2), {"tokens": "all", "pool": MEAN, "edits": steering, "layers": [2]}),
     }
 
 
@@ -66,10 +68,13 @@ def numbers(folder):
             cache = whole.at(site)
             pools = [None, "mean", *(["regions"] if cache.examples[0].region_labels else [])]
             for pool in pools:
-                table = cache.table(pool=pool).filter(["position", "token_id", "image", "x0", "y1"])
+                named = MEAN if pool == "mean" and cache.settings["tokens"] == "all" else pool
+                table = cache.table(pool=named).filter(
+                    ["position", "token_id", "image", "x0", "y1"]
+                )
                 read[f"{name}/{site}/{pool}/table"] = torch.tensor(table.to_numpy(float))
                 for layer in cache.layers:
-                    read[f"{name}/{site}/{pool}/{layer}"] = cache.vectors(layer, pool=pool)
+                    read[f"{name}/{site}/{pool}/{layer}"] = cache.vectors(layer, pool=named)
     tokens, cache = interp.open_cache(folder / "tokens"), interp.open_cache(folder / "words")
     curves = interp.similarity_curves(tokens, "kind")
     read["similarity"] = torch.tensor(curves[["value", "null", "centred"]].to_numpy())

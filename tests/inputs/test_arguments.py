@@ -1,7 +1,6 @@
 """A wrong type or value is refused under the name of its argument."""
 
 import dataclasses
-import inspect
 
 import numpy as np
 import pytest
@@ -59,9 +58,8 @@ def cases(wrong):
     return [(name, value) for name, values in wrong.items() for value in values]
 
 
-def test_every_field_and_argument_has_a_case():
+def test_every_field_has_a_case():
     assert WRONG_FIELDS.keys() == {field.name for field in dataclasses.fields(interp.Example)}
-    assert WRONG_ARGUMENTS.keys() == inspect.signature(interp.read_examples).parameters.keys()
 
 
 @pytest.mark.parametrize(("name", "value"), cases(WRONG_FIELDS))
@@ -69,12 +67,6 @@ def test_an_example_names_its_wrong_field(name, value):
     content = {} if name in ("messages", "token_ids") else {"prompt": "Hi"}
     with pytest.raises(interp.InputError, match=rf": .*\b{name}\b"):
         interp.Example(**{"id": "a", **content, name: value})
-
-
-@pytest.mark.parametrize(("name", "value"), cases(WRONG_ARGUMENTS))
-def test_read_examples_names_its_wrong_argument(name, value):
-    with pytest.raises(interp.InputError, match=rf"\b{name}\b"):
-        interp.read_examples(**{"source": ["Hi"], name: value})
 
 
 def test_numpy_values_are_taken_as_pythons():

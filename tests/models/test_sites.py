@@ -50,8 +50,8 @@ def test_it_is_captured_stored_read_and_pooled_beside_the_others(tiny, family, t
         expected, layers = plain_heads(model, example, 1)
         assert error(cache.read(example.id, 1), expected) < 1e-4
         assert error(cache.read(example.id, 1, site="residual"), layers[1]) < 1e-4
-        assert error(cache.vectors(1, pool="mean")[index], expected.mean(0)) < 1e-4
-        assert error(pooled.read(example.id, 1)[0], expected.mean(0)) < 1e-4
+        assert error(cache.vectors(1, pool="mean")[index], expected[1:].mean(0)) < 1e-4
+        assert error(pooled.read(example.id, 1)[0], expected[1:].mean(0)) < 1e-4
 
 
 def test_it_is_pooled_onto_regions_and_analysed(tiny):

@@ -127,11 +127,10 @@ def test_streaming_gives_the_heads_that_memory_does(cache, monkeypatch):
 
 
 def test_scores_match_scikit_learn_by_row_and_by_example(cache):
-    head, (x, rows) = (
-        interp.fit_probes(cache, "side", layers=[4], penalties=[30]).best,
-        cache.read_layer(4),
-    )
-    estimator, scores = head.to_sklearn(), head.score(cache)
+    probes = interp.fit_probes(cache, "side", layers=[4], penalties=[30])
+    head, test = probes.best, probes.split.test
+    x, rows = test.read_layer(4)
+    estimator, scores = head.to_sklearn(), head.score(test)
     p = estimator.predict_proba(x.numpy())[:, 1]
     assert scores.loc["row", "accuracy"] == pytest.approx(estimator.score(x.numpy(), rows["side"]))
     assert scores.loc["row", "auroc"] == pytest.approx(roc_auc_score(rows["side"], p))
@@ -141,7 +140,7 @@ def test_scores_match_scikit_learn_by_row_and_by_example(cache):
         head.direction(), torch.tensor(estimator.coef_[0] * head.temperature).float()
     )
     ridge = interp.fit_probes(cache, "size", layers=[4]).best
-    assert ridge.score(cache).loc["row", "r2"] == pytest.approx(
+    assert ridge.score(test).loc["row", "r2"] == pytest.approx(
         r2_score(rows["size"], ridge.predict(x)), abs=1e-5
     )
 

@@ -12,7 +12,8 @@ from scipy import stats
 import interp
 from interp.geometry import grid_boxes
 from interp.mazes.analysis import corridor_contrast, maze_curves
-from tests.reference import noise
+from interp.similarity.labels import split_conditions
+from tests.reference import MANY, noise
 
 BINS = {
     "distance-1": (1, 1),
@@ -99,7 +100,9 @@ def test_example_labels_compare_whole_examples_across_groups(tiny):
         for n in range(12)
     ]
     cache = interp.capture(tiny("qwen2"), examples, tokens="all", layers=[3])
-    unit = {e: torch.nn.functional.normalize(cache.read(e.id, 3).mean(0), dim=0) for e in examples}
+    unit = {
+        e: torch.nn.functional.normalize(cache.read(e.id, 3)[1:].mean(0), dim=0) for e in examples
+    }
     expected = defaultdict(list)
     for a, b in permutations(examples, 2):
         if a.group != b.group:
@@ -214,3 +217,16 @@ def test_cka_matches_the_unbiased_estimator(tiny):
     expected = hsic(k, m) / np.sqrt(hsic(k, k) * hsic(m, m))
     assert interp.layer_cka(a, b).loc[2, "final"] == pytest.approx(expected, abs=1e-5)
     assert interp.layer_cka(a).loc[2, 2] == pytest.approx(1) and expected < 0.95
+
+
+def test_conditions_may_be_named_like_other_labels(tiny):
+    rows = [
+        {"prompt": prompt, "condition": ["colour", "shape"][n % 2], "colour": n % 3, "shape": n % 5}
+        for n, prompt in enumerate(MANY[:2])
+    ]
+    cache = interp.capture(tiny("qwen2"), rows, layers=1)
+    parts = split_conditions(cache, "condition")
+    assert {name: part.examples[0].id for name, part in parts.items()} == {
+        "colour": "0",
+        "shape": "1",
+    }

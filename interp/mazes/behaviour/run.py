@@ -10,6 +10,7 @@ import pandas as pd
 
 from caches import digest
 from interp import display
+from interp.arguments import PATH, TEXT, checked, list_of
 from interp.defaults import is_study_model
 from interp.errors import InputError, listed
 from interp.mazes import drawings
@@ -63,6 +64,7 @@ class _Transcript:
     """A note on where the replies came from."""
 
 
+@checked(experiment=TEXT, replies=PATH, prompts=list_of(PATH, "a list of paths"))
 def run_behaviour(
     model: Model | None = None,
     experiment: str = "all",

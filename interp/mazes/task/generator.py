@@ -9,8 +9,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from typing import NamedTuple
 
+from interp.arguments import COUNT, NUMBER, TEXT, WHOLE, checked, list_of
 from interp.errors import InputError
 from interp.mazes.task.maze import MAX_SIZE, MOVES, Cell, Maze
+
+_RANGE = NUMBER | list_of(NUMBER, "(least, most)", n=2)
 
 Bounds = tuple[float, float]
 """The lowest and the highest value allowed."""
@@ -45,6 +48,14 @@ _N_ATTEMPTS = 3000
 _START = (1, 1)
 
 
+@checked(
+    size=COUNT,
+    seed=WHOLE | TEXT,
+    solution_length=_RANGE,
+    decision_points=_RANGE,
+    dead_ends=_RANGE,
+    density=_RANGE,
+)
 def generate(
     size: int = 13,
     *,
@@ -172,6 +183,7 @@ def _branch(
     return Maze(size, size, walls, start=path[0], goal=path[-1])
 
 
+@checked(n_mazes=COUNT, size=COUNT)
 def graded(n_mazes: int = 12, *, size: int = 13, seed: int = 0) -> list[Maze]:
     """Distinct mazes spread evenly over four levels, whose bounds scale with the size."""
     if n_mazes < 1:

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import pairwise, product
 from pathlib import Path
 
+from interp.arguments import TEXT, checked
 from interp.errors import InputError, about
 from interp.text import read_text
 
@@ -45,6 +46,7 @@ class Maze:
             raise InputError(f"The start {self.start} and goal {self.goal} must be open cells.")
 
     @classmethod
+    @checked(text=TEXT, name=TEXT)
     def from_text(cls, text: str, *, name: str = "maze") -> "Maze":
         """Rows of # . S E, with or without spaces."""
         rows = ["".join(line.split()).upper() for line in text.splitlines() if line.strip()]
@@ -186,6 +188,7 @@ def looks_like_mazes(text: str) -> bool:
     return len(rows) >= max(2, len(lines) / 2)
 
 
+@checked()
 def read_mazes(path: str | os.PathLike[str]) -> list[Maze]:
     """The mazes of a text file. Blank lines separate them, and a line of words is a title."""
     path = Path(path)

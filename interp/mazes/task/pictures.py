@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
+from interp.arguments import checked
 from interp.geometry import Boxes, grid_boxes
 from interp.mazes.task.maze import Cell, Maze
 
@@ -34,6 +35,7 @@ def cell_boxes(maze: Maze, *, axes: bool) -> Boxes:
     return grid_boxes(maze.n_rows, maze.n_columns, box=(margin, margin, width, height))
 
 
+@checked()
 def draw(maze: Maze, *, axes: bool = False) -> Image.Image:
     """40 pixels a cell. With `axes`, numbers fill a 32-pixel margin above and to the left."""
     frame = _frame(maze, axes)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 
+from interp.arguments import SWITCH, TEXT, checked
 from interp.errors import InputError, listed
 from interp.mazes.task import parsing
 from interp.mazes.task.maze import Cell, Maze, moved
@@ -26,6 +27,7 @@ class Score:
     """The cells that were read, from S. A solved path ends at E."""
 
 
+@checked(reply=TEXT, answer=TEXT, finished=SWITCH)
 def score(
     maze: Maze, reply: str, *, answer: str = "moves", finished: bool = True, axes: bool = True
 ) -> Score:

@@ -1,0 +1,202 @@
+"""Checking the arguments of public functions. A parameter's name means the same in all of them.
+
+These rules see only the value. Whether a layer, an id or a label exists is checked in its use.
+"""
+
+import functools
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, replace
+from typing import Any, ParamSpec, TypeVar
+
+from interp.errors import InputError
+from interp.layers import as_slice, stored_tokens
+
+_Parameters = ParamSpec("_Parameters")
+_Returned = TypeVar("_Returned")
+
+
+@dataclass(frozen=True)
+class Rule:
+    wanted: str
+    """Completes "layer must be ..."."""
+    accepts: Callable[[Any], object]
+    as_given: bool = False
+    """Otherwise NumPy's numbers become Python's, and arrays and generators become lists."""
+
+    def __or__(self, other: "Rule") -> "Rule":
+        return Rule(
+            f"{self.wanted}, or {other.wanted}",
+            lambda value: self.accepts(value) or other.accepts(value),
+            self.as_given or other.as_given,
+        )
+
+    def called(self, wanted: str) -> "Rule":
+        return replace(self, wanted=wanted)
+
+    def check(self, name: str, given: object) -> object:
+        value = given if self.as_given else _in_python_types(given)
+        if not self.accepts(value):
+            raise InputError(f"{name} must be {self.wanted}, not {_shown(given)}.")
+        return value
+
+
+def checked(
+    **own_rules: Rule,
+) -> Callable[[Callable[_Parameters, _Returned]], Callable[_Parameters, _Returned]]:
+    """Check each argument by its rule here or else in `RULES`. A default is always accepted."""
+
+    def decorate(function: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returned]:
+        signature = inspect.signature(function)
+        parameters = signature.parameters
+        rules = {
+            name: own_rules.get(name) or RULES[name]
+            for name, parameter in parameters.items()
+            if name not in ("self", "cls") and parameter.kind != parameter.VAR_KEYWORD
+        }
+
+        @functools.wraps(function)
+        def with_checks(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Returned:
+            bound = signature.bind(*args, **kwargs)
+            for name, value in bound.arguments.items():
+                if name in rules and value is not parameters[name].default:
+                    bound.arguments[name] = rules[name].check(name, value)
+            return function(*bound.args, **bound.kwargs)
+
+        return with_checks
+
+    return decorate
+
+
+def _in_python_types(value: object) -> object:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if type(value) is tuple:
+        return tuple(map(_in_python_types, value))
+    if isinstance(value, list | range | Iterator | Set):
+        return list(map(_in_python_types, value))
+    return value
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 and "\n" not in text else f"this {type(value).__name__}"
+
+
+def of_class(name: str, wanted: str) -> Rule:
+    """By name, since most classes lie above this module or take long to import."""
+    return Rule(wanted, lambda value: any(c.__name__ == name for c in type(value).__mro__), True)
+
+
+def whole_from(least: int) -> Rule:
+    return Rule(f"a whole number from {least}", lambda v: WHOLE.accepts(v) and v >= least)
+
+
+def list_of(rule: Rule, wanted: str, *, n: int | None = None) -> Rule:
+    def accepts(value: object) -> bool:
+        if not isinstance(value, list | tuple):
+            return False
+        return n in (None, len(value)) and all(map(rule.accepts, value))
+
+    return Rule(wanted, accepts)
+
+
+def dict_of(rule: Rule, wanted: str) -> Rule:
+    return Rule(wanted, lambda v: isinstance(v, Mapping) and all(map(rule.accepts, v.values())))
+
+
+def many(rule: Rule, wanted: str) -> Rule:
+    """Like `list_of`, but it leaves a generator to be read later."""
+    listed = list_of(rule, wanted)
+    return Rule(wanted, lambda v: isinstance(v, Iterator) or listed.accepts(v), as_given=True)
+
+
+def _holds_numbers(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_holds_numbers, value))
+    if hasattr(value, "dtype"):
+        return getattr(value.dtype, "kind", "f") in "biuf"
+    return isinstance(value, int | float)
+
+
+def _is_input(value: object) -> bool:
+    is_single = EXAMPLE.accepts(value) or isinstance(value, os.PathLike)
+    is_many = isinstance(value, Iterable) or hasattr(value, "__getitem__")
+    return bool(is_single or (is_many and not isinstance(value, bytes)))
+
+
+NOTHING = Rule("None", lambda value: value is None)
+TEXT = Rule("text", lambda value: isinstance(value, str))
+SWITCH = Rule("True or False", lambda value: isinstance(value, bool))
+WHOLE = Rule("a whole number", lambda value: type(value) is int)
+NUMBER = Rule("a number", lambda value: type(value) in (int, float) and math.isfinite(value))
+POSITIVE = Rule("a number above 0", lambda value: NUMBER.accepts(value) and value > 0)
+SHARE = Rule("between 0 and 1", lambda value: POSITIVE.accepts(value) and value < 1)
+COUNT = whole_from(1)
+INDEX = whole_from(0)
+PATH = Rule("a path", lambda value: isinstance(value, str | os.PathLike) and os.fspath(value))
+FUNCTION = Rule("a function", callable)
+DICT = Rule("a dict", lambda value: isinstance(value, Mapping))
+NUMBERS = Rule("an array of numbers", _holds_numbers, as_given=True)
+ARRAY = Rule(NUMBERS.wanted, lambda v: _holds_numbers(v) and not isinstance(v, int | float), True)
+NAMES = TEXT | list_of(TEXT, "a list of names")
+CLASS = Rule("one value of the label", lambda value: isinstance(value, str | int | float))
+TABLE = of_class("DataFrame", "a DataFrame")
+EXAMPLE = of_class("Example", "one interp.Example")
+INPUTS = Rule("a file, a table, a data set, or a list of rows or prompts", _is_input, True)
+CACHE = of_class("Cache", "one cache, from capture or open_cache")
+CACHE_OR_FOLDER = CACHE | PATH.called("its folder")
+MAZE = of_class("Maze", "a Maze, as from Maze.from_text")
+EDIT = of_class("Edit", "an edit from interp.edits")
+CELL = list_of(WHOLE, "(row, column)", n=2)
+_POSITIONS = WHOLE | list_of(WHOLE, "a list of them")
+_IDS = INDEX | list_of(INDEX, "a list of them")
+REGION_NUMBERS = _IDS.called("a region's number, or a list of them")
+_LAYER = Rule(
+    "one number from 0, or 'final'",
+    lambda v: INDEX.accepts(v) or (isinstance(v, str) and (v.isdecimal() or v.lower() == "final")),
+)
+_SLICE = Rule("a slice", lambda v: isinstance(v, slice) and as_slice(stored_tokens(v)))
+_ANSWER = Rule("an answer", lambda v: v not in ("", [], ()) and (TEXT | _IDS).accepts(v))
+_EDITS = EDIT | list_of(EDIT, "a list of them")
+
+RULES = {
+    "answers": list_of(_ANSWER, "two answers, each text or token ids", n=2),
+    "axes": SWITCH,
+    "away": CLASS,
+    "by": TEXT.called("a label's name"),
+    "cache": CACHE,
+    "classes": list_of(CLASS, "a list of values of the label"),
+    "contrasts": dict_of(FUNCTION, "a dict of functions by name"),
+    "controls": SWITCH,
+    "edit": EDIT,
+    "edits": _EDITS | dict_of(_EDITS | NOTHING, "a dict of those by example id"),
+    "example": EXAMPLE,
+    "examples": INPUTS,
+    "folder": PATH,
+    "id": TEXT.called("an example's id, which is text"),
+    "label": TEXT.called("a label's name"),
+    "layer": _LAYER,
+    "layers": _LAYER | list_of(_LAYER, "a list of those"),
+    "max_new_tokens": COUNT,
+    "maze": MAZE,
+    "model": of_class("Model", "what interp.load_model returns"),
+    "out": PATH,
+    "over": TEXT | list_of(TEXT | INDEX, "a flat list of span names and region numbers"),
+    "overwrite": SWITCH,
+    "path": PATH,
+    "pool": TEXT.called("a pool's name, such as 'mean'"),
+    "progress": SWITCH,
+    "regions": REGION_NUMBERS,
+    "scale": NUMBER,
+    "seed": INDEX,
+    "site": TEXT.called("a site's name, such as 'residual'"),
+    "target": TEXT.called("a label's name"),
+    "thinking": SWITCH,
+    "tokens": (TEXT | _POSITIONS | _SLICE).called("a name, positions or a slice"),
+    "top": COUNT,
+    "toward": CLASS,
+    "transfer": SWITCH,
+}

@@ -1,0 +1,146 @@
+"""What we believe of a loaded model, checked once on a few tokens against its own forward pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.encoding.prompts import Prompt
+from interp.errors import InputError, first_line
+from interp.examples import Example
+from interp.layers import FINAL, Tap
+from interp.tracing.activations import Activations, concatenated
+from interp.tracing.engine import Engine
+from interp.tracing.mixers import Memory
+from interp.tracing.requests import Request
+from interp.tracing.tree_path import TreeRun
+from interp.tracing.visit import Visit
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_TOKENS = np.array([[11, 12, 13, 14], [11, 12, 15, 16]])
+"""Two sequences that branch. Every vocabulary has these ids."""
+_PARTS_OF_A_BLOCK = ("attention", "mlp")
+_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3}
+_HALF_TOLERANCE = 0.1
+"""Relative errors. In half precision two ways of batching differ by a few percent."""
+
+
+@dataclass(frozen=True)
+class _OwnPass:
+    stream: Float[Tensor, "token width"]
+    """After the last block."""
+    logits: Float[Tensor, "token vocabulary"]
+
+
+class SelfCheck:
+    """Each check runs when it is first needed, on twins that leave the user's hooks out."""
+
+    def __init__(self, module: PreTrainedModel) -> None:
+        self._module = module
+        self._tolerance = _TOLERANCE.get(module.dtype, _HALF_TOLERANCE)
+        self.plain = Engine(module, on_tree=False, with_hooks=False)
+        self._last_layer = Tap("residual", self.plain.architecture.decoder.n_blocks)
+
+    @cached_property
+    def tree_is_exact(self) -> bool:
+        engine = Engine(self._module, on_tree=True, with_hooks=False)
+        prompts = [Prompt(Example("check", token_ids=ids.tolist()), "", ids) for ids in _TOKENS]
+        requests = [Request(prompt, np.arange(len(prompt.ids))) for prompt in prompts]
+        options = {"start": 0, "max_tokens": _TOKENS.size}
+        try:
+            run = TreeRun(
+                engine, None, requests, [self._last_layer], warm=Memory(), kept=None, **options
+            )
+            rows = concatenated([finished.rows for finished in run])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # whatever the tree cannot do, the plain path does
+            return False
+        return self._agree(rows[self._last_layer], self._own.stream)
+
+    def check_plain_path(self) -> None:
+        if not self._agree(self._plain_rows[self._last_layer], self._own.stream):
+            raise InputError(
+                f"{type(self._module).__name__} gives other activations than the model inside it "
+                "does, as with a prompt-tuning or prefix-tuning adapter. Those are not traced: "
+                "use a LoRA adapter, or merge this one."
+            )
+
+    def check_site(self, site: str) -> None:
+        """The stream, attention and the MLP must add up to the next layer."""
+        if site in _PARTS_OF_A_BLOCK and not self._parts_add_up:
+            raise InputError(
+                f"In {self.plain.architecture.model_type} the outputs of attention and the MLP do "
+                f"not add up to a block's change, so the site {site!r} would not be what the block "
+                "adds. Use the site 'residual'."
+            )
+
+    @cached_property
+    def head_is_exact(self) -> bool:
+        """Whether the vocabulary head, scaled as the configuration says, gives the logits."""
+        return self._agree(self.plain.head_logits(self._plain_rows[FINAL]), self._own.logits)
+
+    @cached_property
+    def own_logits_are_exact(self) -> bool:
+        return self._agree(self.plain.own_logits(self._plain_rows[FINAL]), self._own.logits)
+
+    @cached_property
+    def _own(self) -> _OwnPass:
+        twin = self.plain.twin
+        outputs = []
+        last_block = self.plain.architecture.blocks(twin)[-1]
+        try:
+            with torch.no_grad(), last_block.register_forward_hook(lambda *a: outputs.append(a[2])):
+                logits = twin(**self._inputs).logits
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The model's own forward pass fails on a few tokens: {first_line(error)}."
+            ) from error
+        stream = outputs[0] if isinstance(outputs[0], Tensor) else outputs[0][0]
+        return _OwnPass(stream.flatten(0, -2), logits.flatten(0, -2))
+
+    @property
+    def _inputs(self) -> dict[str, object]:
+        ids = torch.from_numpy(_TOKENS).to(self.plain.twin.device)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+
+    @cached_property
+    def _plain_rows(self) -> Activations:
+        return self._read([self._last_layer, FINAL])
+
+    @cached_property
+    def _parts_add_up(self) -> bool:
+        blocks = range(self.plain.architecture.decoder.n_blocks)
+        taps = [Tap(site, k) for site in ("residual", *_PARTS_OF_A_BLOCK) for k in blocks]
+        rows = {tap: x.float() for tap, x in self._read([*taps, self._last_layer]).items()}
+        for k in blocks:
+            parts = [rows[Tap(site, k)] for site in _PARTS_OF_A_BLOCK]
+            change = rows[Tap("residual", k + 1)] - rows[Tap("residual", k)]
+            # The stream may be far larger than the change, and is rounded at its own size.
+            rounding = 2 * torch.finfo(self._module.dtype).eps * rows[Tap("residual", k + 1)].norm()
+            if (parts[0] + parts[1] - change).norm() > self._tolerance * change.norm() + rounding:
+                return False
+        return True
+
+    def _read(self, taps: list[Tap]) -> Activations:
+        every_token = torch.arange(_TOKENS.size, device=self.plain.twin.device)
+        return self.plain.trace(
+            self.plain.base, self._inputs, Visit(_TOKENS.size, taps, every_token)
+        )
+
+    def _agree(self, ours: Tensor, own: Tensor) -> bool:
+        """Values that overflow prove nothing here, and are refused where they are read."""
+        if ours.shape != own.shape:
+            return False
+        own = own.to(ours.device, torch.float32)
+        return not own.isfinite().all() or bool((ours - own).norm() <= self._tolerance * own.norm())

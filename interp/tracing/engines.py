@@ -1,0 +1,52 @@
+"""Each model's engine and self-check, made anew when anything but its tensors' values changes."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from interp.models.model import Model
+from interp.models.weights import parts, switches
+from interp.text import Json
+from interp.tracing.checks import SelfCheck
+from interp.tracing.engine import Engine
+from interp.tracing.twin import shared_hooks, shared_tensors
+
+
+@dataclass(frozen=True)
+class _ModelState:
+    """All about a model that its twins have copied, apart from hooks."""
+
+    tensor_ids: list[int]
+    switches: list[Json]
+    parts: list[Json]
+    shares_prefixes: bool
+
+
+@dataclass(frozen=True)
+class Checked:
+    engine: Engine
+    check: SelfCheck
+    state: _ModelState
+    hook_ids: list[int]
+
+
+_CHECKED: WeakKeyDictionary[Model, Checked] = WeakKeyDictionary()
+
+
+def checked_engine(model: Model) -> Checked:
+    """On the tree if the model is known to allow that and proves it, and else on the plain path."""
+    module = model.loaded()
+    tensor_ids = [id(tensor) for tensor in shared_tensors(module)]
+    state = _ModelState(
+        tensor_ids, switches(module), parts(module), model.architecture.shares_prefixes
+    )
+    hook_ids = [id(hook) for hook in shared_hooks(module)]
+    known = _CHECKED.get(model)
+    if known and (known.state, known.hook_ids) == (state, hook_ids):
+        return known
+    check = known.check if known and known.state == state else SelfCheck(module)
+    is_offloaded = any(tensor.is_meta for tensor in module.parameters())
+    on_tree = state.shares_prefixes and not is_offloaded and check.tree_is_exact
+    if not on_tree:
+        check.check_plain_path()
+    _CHECKED[model] = Checked(Engine(module, on_tree=on_tree), check, state, hook_ids)
+    return _CHECKED[model]

@@ -1,0 +1,164 @@
+"""Every public function refuses a wrong type or value under the name of its argument."""
+
+import inspect
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import interp
+from interp.mazes import analysis, behaviour, exit_study, navigator
+from tests.inputs.test_arguments import WRONG_ARGUMENTS
+from tests.reference import MANY
+
+TENSOR = torch.zeros(2, 3)
+WRONG_FOR = {
+    "model": [5, TENSOR],
+    "example source into": [["Hi"], {"prompt": "Hi"}],
+    "examples": [None, 5, b"a.csv"],
+    "cache other calibration run": [TENSOR, [1, 2]],
+    "layer": ["last", 1.5, [1, 2], -1],
+    "layers": ["all", [1.5], slice(0, 2)],
+    "tokens": [1.5, [[0, 1]], ["last"], [True, False], slice(None, None, -1)],
+    "regions": ["bus", [0.5, "a"]],
+    "over": [[[0, 1]], 0.5],
+    "answers": ["AB", ["A"], ["A", "B", "C"], ["A", ""], ["A", 1.5]],
+    "site pool id target label by task kind column title x y legend reply answer experiment "
+    "text name revision ray_address command dtype": [5, b"a"],
+    "edit edits eraser head policy probes figure image maze processor device_map": [TENSOR],
+    "toward away of": [["a", "b"], {}],
+    "scale": ["2", float("nan")],
+    "seed random_seed": [1.5, [1]],
+    "top max_new_tokens batch_size workers max_image_tokens n_rows n_columns size n_mazes "
+    "max_rows": [0, 2.5, "3"],
+    "n_replies n_images index region": [-1, "a"],
+    "risk confidence": [0, 5, 95, "0.05"],
+    "shares": [0, [0.8, 0.2]],
+    "split": [5, 0.2, (0.6, 0.2, 0.2)],
+    "penalties": [0.1, [-1.0], ["strong"]],
+    "progress overwrite controls transfer strict any_of baselines keep_warm thinking signed axes "
+    "finished trust_remote_code": ["no", 0.5],
+    "folder out path stem replies": [5, ""],
+    "vector values value token_boxes region_boxes": ["up", [["a"]], None],
+    "curves curve table": ["similarity.csv", TENSOR],
+    "beside contrasts processor_options options n_states": [["a"], "{}"],
+    "which classes conditions inputs prompts mazes episodes layouts": [5, [None]],
+    "shard cell box": ["0/4", (1,)],
+    "device": [1.5, ["cpu"]],
+    "solution_length decision_points dead_ends density": ["many", (1, 2, 3)],
+}
+WRONG = {name: values for names, values in WRONG_FOR.items() for name in names.split()}
+FUNCTIONS = [
+    *(name for name in interp.__all__ if inspect.isfunction(getattr(interp, name))),
+    "Predictor",
+    *(f"edits.{name}" for name in ("add", "patch", "ablate", "erase", "random_like")),
+    *(f"figures.{name}" for name in interp.figures.__all__ if name != "five_layers"),
+    "geometry.area_weights",
+    "geometry.grid_boxes",
+    *(f"mazes.{name}" for name in ("generate", "graded", "draw", "examples", "pair", "score")),
+    "mazes.read_mazes",
+    "mazes.Maze.from_text",
+    "Head.load",
+    "EarlyExit.load",
+]
+METHODS = {
+    "Cache": "at batches example image read read_layer region_boxes regions row_spec select split "
+    "table token_boxes vectors",
+    "Head": "predict direction save outputs score",
+    "EarlyExit": "save",
+    "Result": "save",
+    "Predictor": "__call__",
+}
+
+
+def resolved(dotted):
+    found = interp
+    for name in dotted.split("."):
+        found = getattr(found, name)
+    return found
+
+
+PUBLIC = {
+    **{name: resolved(name) for name in FUNCTIONS},
+    **{f"{c}.{m}": resolved(f"{c}.{m}") for c, names in METHODS.items() for m in names.split()},
+    "maze_curves": analysis.maze_curves,
+    "maze_analysis": analysis.maze_analysis,
+    "run_behaviour": behaviour.run_behaviour,
+    "run_study": exit_study.run_study,
+    "run_navigator": navigator.run_navigator,
+}
+
+
+@pytest.fixture(scope="module")
+def right(tiny):
+    """A right value for each argument that has no default."""
+    model = tiny("qwen2")
+    example = interp.Example("a", "Hi")
+    rows = [{"prompt": prompt, "odd": n % 2} for n, prompt in enumerate(MANY[:40])]
+    cache = interp.capture(model, rows, layers=[1, "final"])
+    probes = interp.fit_probes(cache, "odd", baselines=False)
+    table = pd.DataFrame()
+    return {
+        "model": model,
+        **dict.fromkeys(["example", "examples", "source", "into"], example),
+        **dict.fromkeys(["cache", "calibration", "run"], cache),
+        **dict.fromkeys(["layer", "toward", "region", "n_rows", "n_columns"], 1),
+        **dict.fromkeys(["id", "site", "target", "y", "legend", "reply", "text"], "odd"),
+        **dict.fromkeys(["folder", "out", "path", "stem"], "never-written"),
+        **dict.fromkeys(["vector", "values", "regions", "token_boxes"], np.ones((1, 4))),
+        **dict.fromkeys(["curves", "curve", "table"], table),
+        "away": 0,
+        "x": "odd",
+        "answers": ["A", "B"],
+        "box": (0, 0, 1, 1),
+        "edit": interp.edits.ablate(layer=1),
+        "eraser": interp.fit_eraser(cache, "odd", layer=1),
+        "figure": probes.figure,
+        "head": probes.best,
+        "image": interp.mazes.draw(interp.mazes.generate()),
+        "maze": interp.mazes.generate(),
+        "policy": interp.certify_gate(probes, probes.split.test),
+        "probes": probes,
+        "which": ["0"],
+    }
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_wrong_argument_is_named(name, right):
+    function = PUBLIC[name]
+    parameters = inspect.signature(function).parameters.values()
+    parameters = [p for p in parameters if p.kind != p.VAR_KEYWORD]
+    owner = [None] if parameters[0].name == "self" else []  # no method gets as far as using it
+    parameters = parameters[len(owner) :]
+    wrong = WRONG_ARGUMENTS if name == "read_examples" else WRONG
+    if name == "load_model":
+        right = {"model": "never-loaded"}
+    named = [p for p in parameters if p.kind != p.VAR_POSITIONAL]
+    required = {p.name: right.get(p.name) for p in named if p.default is p.empty}
+    for parameter in parameters:
+        for value in wrong[parameter.name]:
+            args, kwargs = [], required | {parameter.name: value}
+            if parameter.kind == parameter.VAR_POSITIONAL:
+                args, kwargs = [value], {}
+            with pytest.raises(interp.InputError, match=rf"\b{re.escape(parameter.name)}\b"):
+                function(*owner, *args, **kwargs)
+
+
+def test_a_pool_that_the_cache_cannot_give_is_refused(tiny):
+    cache = interp.capture(tiny("qwen2"), MANY[:3], tokens="all", layers=1)
+    for pool in ("typo", "parts"):
+        with pytest.raises(interp.InputError, match="no pool"):
+            cache.table(pool=pool)
+        with pytest.raises(interp.InputError, match="no pool"):
+            cache.read_layer(1, pool=pool)
+
+
+def test_numpy_values_mean_what_pythons_do(tiny):
+    caches = [
+        interp.capture(tiny("qwen2"), MANY[:3], tokens=tokens, layers=layers)
+        for tokens, layers in [([1, 2], [1]), (np.array([1, 2]), np.int64(1))]
+    ]
+    assert caches[0].settings == caches[1].settings
+    assert caches[0].vectors(1).equal(caches[1].vectors(np.int64(1)))
