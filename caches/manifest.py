@@ -131,7 +131,10 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
 
 def pool_of_format_1(pool: str | None, tokens: str | list[int]) -> str | None:
     """Today's name for it. Its means kept position 0, which only these selections may have."""
-    may_begin_at_0 = isinstance(tokens, str) and tokens not in ("last", "image", "response")
+    if isinstance(tokens, str):
+        may_begin_at_0 = tokens not in ("last", "image", "response")
+    else:
+        may_begin_at_0 = len(tokens) > 1 and min(tokens) < 0 and 0 not in tokens
     return "mean-with-first" if pool == "mean" and may_begin_at_0 else pool
 
 

@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -75,7 +75,7 @@ def _in_python_types(value: object) -> object:
         return value.tolist()
     if type(value) is tuple:
         return tuple(map(_in_python_types, value))
-    if isinstance(value, list | range | Iterator | Set):
+    if isinstance(value, list | range | Iterator | Set | ValuesView):
         return list(map(_in_python_types, value))
     return value
 
@@ -105,12 +105,6 @@ def list_of(rule: Rule, wanted: str, *, n: int | None = None) -> Rule:
 
 def dict_of(rule: Rule, wanted: str) -> Rule:
     return Rule(wanted, lambda v: isinstance(v, Mapping) and all(map(rule.accepts, v.values())))
-
-
-def many(rule: Rule, wanted: str) -> Rule:
-    """Like `list_of`, but it leaves a generator to be read later."""
-    listed = list_of(rule, wanted)
-    return Rule(wanted, lambda v: isinstance(v, Iterator) or listed.accepts(v), as_given=True)
 
 
 def _holds_numbers(value: object) -> bool:
@@ -143,6 +137,7 @@ NUMBERS = Rule("an array of numbers", _holds_numbers, as_given=True)
 ARRAY = Rule(NUMBERS.wanted, lambda v: _holds_numbers(v) and not isinstance(v, int | float), True)
 NAMES = TEXT | list_of(TEXT, "a list of names")
 CLASS = Rule("one value of the label", lambda value: isinstance(value, str | int | float))
+ID = (TEXT | WHOLE).called("an example's id")
 TABLE = of_class("DataFrame", "a DataFrame")
 EXAMPLE = of_class("Example", "one interp.Example")
 INPUTS = Rule("a file, a table, a data set, or a list of rows or prompts", _is_input, True)
@@ -151,7 +146,9 @@ CACHE_OR_FOLDER = CACHE | PATH.called("its folder")
 MAZE = of_class("Maze", "a Maze, as from Maze.from_text")
 EDIT = of_class("Edit", "an edit from interp.edits")
 CELL = list_of(WHOLE, "(row, column)", n=2)
-_POSITIONS = WHOLE | list_of(WHOLE, "a list of them")
+_COLUMN = list_of(list_of(WHOLE, "one", n=1), "a column, as from a tensor's nonzero()")
+_ROW = list_of(list_of(WHOLE, "several"), "a row, as from np.where", n=1)
+_POSITIONS = WHOLE | list_of(WHOLE, "a list of them") | _COLUMN | _ROW
 _IDS = INDEX | list_of(INDEX, "a list of them")
 REGION_NUMBERS = _IDS.called("a region's number, or a list of them")
 _LAYER = Rule(
@@ -176,10 +173,10 @@ RULES = {
     "example": EXAMPLE,
     "examples": INPUTS,
     "folder": PATH,
-    "id": TEXT.called("an example's id, which is text"),
+    "id": ID,
     "label": TEXT.called("a label's name"),
     "layer": _LAYER,
-    "layers": _LAYER | list_of(_LAYER, "a list of those"),
+    "layers": _LAYER | list_of(_LAYER, "a list of those") | DICT.called("the keys of a dict"),
     "max_new_tokens": COUNT,
     "maze": MAZE,
     "model": of_class("Model", "what interp.load_model returns"),

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, SupportsIndex
 
+import numpy as np
+
 from interp.errors import InputError
 
 Layer = int | Literal["final"]
@@ -43,6 +45,14 @@ def is_named(tokens: Tokens) -> bool:
     return isinstance(tokens, str) and as_slice(tokens) is None
 
 
+def names_position_0(tokens: Tokens) -> bool:
+    """Whether the first token is chosen by its own number, and so is certainly meant."""
+    if (stretch := as_slice(tokens)) is not None:
+        return bool(stretch.start == 0)
+    positions = stored_tokens(tokens)
+    return isinstance(positions, list) and 0 in positions
+
+
 def stored_tokens(tokens: Tokens) -> str | list[int]:
     """A selection as JSON holds it."""
     if isinstance(tokens, slice):
@@ -50,7 +60,7 @@ def stored_tokens(tokens: Tokens) -> str | list[int]:
         return ":".join("" if bound is None else str(bound) for bound in bounds)
     if isinstance(tokens, str):
         return tokens
-    return [int(n) for n in tokens] if isinstance(tokens, Iterable) else [int(tokens)]
+    return [int(position) for position in np.ravel(tokens)]
 
 
 def choose_layers(wanted: Layers, available: Sequence[Layer]) -> list[Layer]:

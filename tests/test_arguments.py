@@ -21,11 +21,12 @@ WRONG_FOR = {
     "cache other calibration run": [TENSOR, [1, 2]],
     "layer": ["last", 1.5, [1, 2], -1],
     "layers": ["all", [1.5], slice(0, 2)],
-    "tokens": [1.5, [[0, 1]], ["last"], [True, False], slice(None, None, -1)],
+    "tokens": [1.5, [[0, 1], [2, 3]], ["last"], [True, False], slice(None, None, -1)],
     "regions": ["bus", [0.5, "a"]],
     "over": [[[0, 1]], 0.5],
     "answers": ["AB", ["A"], ["A", "B", "C"], ["A", ""], ["A", 1.5]],
-    "site pool id target label by task kind column title x y legend reply answer experiment "
+    "id": [1.5, ["0"]],
+    "pair_by site pool target label by task kind column title x y legend reply answer experiment "
     "text name revision ray_address command dtype": [5, b"a"],
     "edit edits eraser head policy probes figure image maze processor device_map": [TENSOR],
     "toward away of": [["a", "b"], {}],
@@ -126,7 +127,8 @@ def right(tiny):
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_each_wrong_argument_is_named(name, right):
+def test_each_wrong_argument_is_named(name, right, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     function = PUBLIC[name]
     parameters = inspect.signature(function).parameters.values()
     parameters = [p for p in parameters if p.kind != p.VAR_KEYWORD]
@@ -160,5 +162,9 @@ def test_numpy_values_mean_what_pythons_do(tiny):
         interp.capture(tiny("qwen2"), MANY[:3], tokens=tokens, layers=layers)
         for tokens, layers in [([1, 2], [1]), (np.array([1, 2]), np.int64(1))]
     ]
+    mask = np.arange(5) % 3 > 0
+    for tokens in (np.where(mask[:3]), torch.tensor(mask[:3]).nonzero()):
+        assert interp.capture(tiny("qwen2"), MANY[:3], tokens=tokens).settings["tokens"] == [1, 2]
+    assert caches[0].select(range(1, 3)).example(np.int64(2)).id == "2"
     assert caches[0].settings == caches[1].settings
     assert caches[0].vectors(1).equal(caches[1].vectors(np.int64(1)))

@@ -21,6 +21,7 @@ from interp.arguments import (
     CACHE_OR_FOLDER,
     COUNT,
     FUNCTION,
+    ID,
     INDEX,
     NOTHING,
     POSITIVE,
@@ -150,7 +151,7 @@ class Cache:
             raise InputError(f"There is no example {id!r}. The cache has {listed(self._by_id, 5)}.")
         return self._by_id[str(id)]
 
-    @checked(which=list_of(TEXT, "a list of ids") | FUNCTION)
+    @checked(which=TEXT.called("an id") | list_of(ID, "a list of ids") | FUNCTION)
     def select(self, which: Iterable[str] | Callable[[Record], bool]) -> "Cache":
         """The examples with these ids, once each, or those for which a function is true."""
         if callable(which):

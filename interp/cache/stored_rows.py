@@ -12,7 +12,7 @@ from torch import Tensor
 from caches import Entries, Store
 from interp.cache.records import Record
 from interp.errors import InputError, listed
-from interp.layers import StackName, Tap, is_named
+from interp.layers import StackName, Tap, names_position_0
 from interp.rows.identity import RowIds, numbered_ids, pooled_ids
 from interp.rows.info import ROW_ID
 from interp.rows.pooling import EXAMPLE_POOLS, Pooling, example_pooling, pool_examples
@@ -80,7 +80,7 @@ class StoredRows:
 
     def at_first_token(self, pool: str | None) -> Bool[np.ndarray, " row"]:
         """Which rows of `vectors` are, or mix in, position 0 without that having been asked for."""
-        was_asked_for = not is_named(self._tokens) or pool == "mean-with-first"
+        was_asked_for = names_position_0(self._tokens) or pool == "mean-with-first"
         at_0 = (self._positions == 0) & (not was_asked_for)
         pooling = self._pooling(pool)
         return pooling.draws_on(at_0) if pooling else at_0

@@ -35,6 +35,13 @@ class Compared:
         return f"{words} (the answers' first tokens)" if self.is_cut else words
 
 
+class _Shared(dict[str, tuple[str, str]]):
+    """pandas copies a Series' attrs for every slice of it, which would take quadratic time."""
+
+    def __deepcopy__(self, memo: object) -> "_Shared":
+        return self
+
+
 class _Differences(pd.Series):
     """A Series that says, when it is printed, which tokens were compared."""
 
@@ -72,9 +79,7 @@ def logit_difference(
     ids = [example.id for example in given]
     counts = [f"{tokens} in {n:,} of {len(ids):,}" for tokens, n in Counter(compared).most_common()]
     differences = _Differences(values, ids, name="logit_difference")
-    differences.attrs["tokens"] = {
-        id: tokens.texts for id, tokens in zip(ids, compared, strict=True)
-    }
+    differences.attrs["tokens"] = _Shared(zip(ids, [c.texts for c in compared], strict=True))
     differences.attrs["note"] = f"Compared {', '.join(counts)}."
     return differences
 

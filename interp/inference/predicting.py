@@ -1,5 +1,6 @@
 """Running a gate live: each example runs only as far as the first head that is sure of it."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
@@ -22,6 +23,7 @@ from interp.models.model import Model
 from interp.probing.gating import EarlyExit
 from interp.probing.heads import Head
 from interp.rows.pooling import pool_examples
+from interp.rows.spec import Rendering, RowSpec
 from interp.text import Label
 from interp.tracing.decoding import check_finite
 from interp.tracing.requests import Request, n_needed
@@ -66,7 +68,7 @@ class Predictor:
         self.policy = policy
         self._spec = spec
         self._selection = Selection(spec.tokens, spec.pool)
-        self._runner = Runner(Encoder(model))
+        self._runner = Runner(Encoder(_rendering_as_recorded(model, spec)))
         self._keep_warm = keep_warm and self._runner.engine.on_tree
         self._warm = WarmPrefix(self._runner)
         self._parameters = list(model.loaded().parameters())
@@ -194,6 +196,16 @@ class Predictor:
                 f"{job.request.prompt.example.title} has more or fewer rows than the head takes."
             )
         return features
+
+
+def _rendering_as_recorded(model: Model, spec: RowSpec) -> Model:
+    """A gate in format 1 was fitted without the tokens around an image that has no template."""
+    if spec.rendering != Rendering():
+        return model
+    model.loaded()
+    as_then = copy.copy(model)
+    as_then.architecture = replace(model.architecture, around_image=([], []))
+    return as_then
 
 
 def _prediction(

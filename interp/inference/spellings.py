@@ -37,6 +37,11 @@ def possible_spellings(
 
 def check_open(encoder: Encoder, prompt: Prompt) -> None:
     """Refuse a prompt after which the model would not be answering."""
+    if prompt.example.reply and prompt.example.reply.finished:
+        raise InputError(
+            "It has a finished reply, so the next token would follow the end of that turn. Give "
+            "the example without it, or the beginning of the reply as prefill."
+        )
     if encoder.ends_with_closed_turn(prompt):
         raise InputError(
             "It ends with the assistant's turn, which the chat template closes, so the next token "

@@ -92,7 +92,8 @@ def _names_file(item: object) -> bool:
     if not _could_be_path(item):
         return False
     has_suffix = item.lower().endswith(files.DATA_SUFFIXES) and bool(Path(item).suffix)
-    return has_suffix or is_file(item)
+    is_sentence = " " in item and not _names_folder(str(Path(item).parent))
+    return (has_suffix and not is_sentence) or is_file(item)
 
 
 def _names_folder(item: object) -> bool:

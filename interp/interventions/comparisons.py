@@ -1,7 +1,7 @@
 """Erasing and steering, each beside no edit and a random edit of the same size."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import pandas as pd
@@ -186,6 +186,7 @@ def _replies(
     """The variants of one example stand together."""
     if not examples:
         return pd.DataFrame(columns=["id", "variant", "reply"])
+    examples = [replace(example, reply=None) for example in examples]
     tables = []
     for name, variant in _variants(edit, seed).items():
         table = pd.DataFrame({"id": [example.id for example in examples], "variant": name})

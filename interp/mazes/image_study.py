@@ -6,7 +6,7 @@ The study is peeache/maze-solving-qwen35. Its mazes and prompts are not ours.
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from interp.arguments import CELL, MAZE, TEXT, checked, list_of, many
+from interp.arguments import CELL, MAZE, TEXT, checked, list_of
 from interp.errors import InputError
 from interp.examples import Example
 from interp.mazes.prompts import PROMPTS
@@ -33,7 +33,7 @@ PUBLISHED = {
 PUBLISHED_AT_0 = {"separation": (0.046, 0.042)}
 
 
-@checked(mazes=many(MAZE, "a list of mazes"), conditions=list_of(TEXT, "a list of names"))
+@checked(mazes=list_of(MAZE, "a list of mazes"), conditions=list_of(TEXT, "a list of names"))
 def examples(
     mazes: Iterable[Maze] | None = None, *, conditions: Iterable[str] = CONDITIONS
 ) -> Iterator[Example]:

@@ -49,7 +49,7 @@ def scores_without_a_model(task: Task, penalties: Sequence[float]) -> dict[str, 
 def _constant_score(task: Task) -> float:
     """Of the class that is most often a good answer in training, or of the training mean."""
     y = task.y.train > 0 if task.classes else task.y.train
-    constant = y.float().mean(0)
+    constant = y.to(task.y.train.dtype).mean(0)
     return task.test_score(constant.expand(len(task.y.test), -1)).value
 
 

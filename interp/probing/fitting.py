@@ -20,6 +20,7 @@ from interp.arguments import (
     dict_of,
     list_of,
 )
+from interp.cache.first_tokens import first_token_note
 from interp.cache.reading import Cache, open_cache
 from interp.errors import InputError
 from interp.layers import Layer, Layers, choose_layers, depth
@@ -149,7 +150,7 @@ def fit_probes(
     }
     left_out = list(held_out.notes)
     if all_rows.leaves_out_first_token and all_rows.n_at_first_token:
-        left_out.append(targets.first_token_note(all_rows.n_at_first_token))
+        left_out.append(first_token_note(all_rows.n_at_first_token))
     return Probes(curve, heads, heads[best_layer], caches, left_out, other_curves, provenance)
 
 

@@ -1,5 +1,6 @@
 """A linear head that remembers which model, layer and rows it was fitted on."""
 
+import logging
 import os
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from caches.manifest import pool_of_format_1
 from interp.arguments import ARRAY, CLASS, SWITCH, checked
+from interp.cache.first_tokens import first_token_note
 from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.layers import Layer
@@ -23,6 +25,7 @@ from interp.text import Json, Label
 from probes import LinearHead, ProbeError, metrics
 from probes.intervals import RowWeights
 
+log = logging.getLogger("interp")
 _CHUNK_ROWS = 2**14
 
 
@@ -134,6 +137,10 @@ class Head(LinearHead):
         if not transfer:
             self._check_source(cache, layer)
         rows = self.rows_of(cache, target)
+        if rows.leaves_out_first_token and rows.n_at_first_token:
+            if not len(rows):
+                raise InputError("All rows are at position 0, unlike any that the head has seen.")
+            log.warning(first_token_note(rows.n_at_first_token))
         is_seen = self.has_seen(rows)
         table = []
         for suffix, unwanted in (("", is_seen), (" (fitted on)", ~is_seen)):

@@ -1,6 +1,5 @@
 """A label as a probe's target: the rows that have it, its classes, and its values as a tensor."""
 
-import logging
 import math
 import re
 import warnings
@@ -14,6 +13,7 @@ import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
+from interp.cache.first_tokens import leaves_out_first_tokens
 from interp.cache.reading import Cache
 from interp.cache.tables import check_classes, label_name
 from interp.errors import InputError, listed
@@ -23,7 +23,6 @@ from interp.text import Label
 from probes.design import Features, with_rows
 from probes.head import Classes
 
-log = logging.getLogger("interp")
 Value = Label | list[Label]
 """A row's label: a class, a number, or a list of equally good answers."""
 Targets = Float[Tensor, "row output"]
@@ -166,24 +165,8 @@ def labelled(cache: Cache, target: str, pool: str | None) -> Labelled:
 def rows_to_fit(cache: Cache, target: str, pool: str | None) -> Labelled:
     """The labelled rows, without stray ones at position 0, whose norm would swamp the others."""
     rows = labelled(cache, target, pool)
-    n_first = rows.n_at_first_token
-    if n_first == len(rows):
-        return rows
-    if n_first > len(rows) / 2:
-        raise InputError(
-            f"{n_first:,} of {len(rows):,} rows are at position 0, whose norm is far larger than "
-            "the rest, so they cannot be fitted together. Capture the examples with bos=True."
-        )
-    if n_first:
-        log.warning(first_token_note(n_first))
-    return replace(rows, leaves_out_first_token=True)
-
-
-def first_token_note(n_rows: int) -> str:
-    return (
-        f"{n_rows:,} rows at position 0 are left out, since its norm is far larger than the rest. "
-        "To keep such tokens, capture the examples with bos=True."
-    )
+    leaves_out = leaves_out_first_tokens(rows.n_at_first_token, len(rows))
+    return replace(rows, leaves_out_first_token=leaves_out)
 
 
 def examples_with_regions(cache: Cache) -> Cache:

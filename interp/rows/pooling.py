@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.layers import Tokens, is_named
+from interp.layers import Tokens, names_position_0
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +110,7 @@ EXAMPLE_POOLS = ("mean", "mean-with-first", "last", "concat")
 
 def mean_leaves_out_first(tokens: Tokens) -> bool:
     """Position 0 has a far larger norm than the rest. It stays only if it was chosen by number."""
-    return is_named(tokens) and tokens not in ("last", "image", "response", "assistant")
+    return not names_position_0(tokens) and tokens not in ("last", "image", "response", "assistant")
 
 
 def example_pooling(

@@ -43,20 +43,19 @@ class RowSpec:
     layer: Layer
 
     def differences(self, other: "RowSpec") -> list[str]:
-        """How another's rows are of another kind, in phrases. What is unknown cannot differ.
+        """How another's rows are of another kind, in phrases.
 
-        A prefill is part of what was asked, as the prompt is, so it does not count.
+        Where its own examples were rendered in several ways, any is of its kind. Format 1 did not
+        record the rendering, which then cannot differ.
         """
-        mine = self._comparable()
-        theirs = other._comparable()
-        known = mine.keys() & theirs.keys()
-        return differences({k: mine[k] for k in known}, {k: theirs[k] for k in known})
-
-    def _comparable(self) -> dict[str, object]:
-        values = self.to_json()
-        rendering = values.pop("rendering")
-        del rendering["prefill"]
-        return values | {name: value for name, value in rendering.items() if value is not None}
+        mine = self.to_json()
+        theirs = other.to_json()
+        required = {k: value for k, value in mine.pop("rendering").items() if value is not None}
+        found = theirs.pop("rendering")
+        if other.rendering != Rendering():
+            mine |= required
+            theirs |= {k: "none or mixed" if found[k] is None else found[k] for k in required}
+        return differences(mine, theirs)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from interp import figures
-from interp.arguments import CACHE_OR_FOLDER, FUNCTION, INDEX, RULES, checked, dict_of
+from interp.arguments import CACHE_OR_FOLDER, FUNCTION, ID, INDEX, checked, dict_of
 from interp.cache.reading import Cache, Record, open_cache
 from interp.cache.tables import label_name
 from interp.errors import InputError
@@ -85,7 +85,7 @@ class Similarity(Result):
 @checked(
     cache=CACHE_OR_FOLDER,
     beside=dict_of(CACHE_OR_FOLDER, "a dict of caches by name"),
-    example=RULES["id"],
+    example=ID,
     region=INDEX | FUNCTION,
 )
 def similarity_analysis(

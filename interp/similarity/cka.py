@@ -1,6 +1,5 @@
 """Debiased linear CKA between layers, and between caches."""
 
-from collections import defaultdict, deque
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,25 +9,31 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from caches import digest
-from interp.arguments import CACHE, checked, whole_from
-from interp.cache.reading import Cache, Record
+from interp.arguments import CACHE, TEXT, checked, whole_from
+from interp.cache.reading import Cache
 from interp.errors import InputError
+from interp.similarity.pairing import paired_ids
 
 
-@checked(other=CACHE, max_rows=whole_from(4))
+@checked(other=CACHE, pair_by=TEXT, max_rows=whole_from(4))
 def layer_cka(
-    cache: Cache, other: Cache | None = None, *, max_rows: int = 1000, seed: int = 0
+    cache: Cache,
+    other: Cache | None = None,
+    *,
+    pair_by: str = "auto",
+    max_rows: int = 1000,
+    seed: int = 0,
 ) -> pd.DataFrame:
     """CKA of each layer of `cache` (down) with each of `other` or of itself (across).
 
-    Rows are regions if both caches have them, and else the means of examples. Examples are paired
-    by id, or by their text and images where ids are row numbers that do not line up. At most
-    `max_rows` are drawn. The unbiased HSIC of Song et al. (2012) makes unrelated layers score
-    near 0 however wide they are, and so a score can be slightly negative.
+    Rows are regions if both caches have them, and else the means of examples. At most `max_rows`
+    are drawn. Examples are paired by "id" or by "content". "auto" is by id, unless ids are row
+    numbers and most examples are in both caches, some under other numbers. The unbiased HSIC of
+    Song et al. (2012) makes unrelated layers score near 0 however wide they are, and so a score
+    can be slightly negative.
     """
     second = other or cache
-    pairs = _paired_ids(cache, second)
+    pairs = paired_ids(cache, second, pair_by)
     pool = "regions" if _have_same_regions(cache, second, pairs) else "mean"
 
     rng = np.random.default_rng(seed)
@@ -48,44 +53,10 @@ def layer_cka(
     return pd.DataFrame(scores.numpy(), index=cache.layers, columns=second.layers)
 
 
-def _paired_ids(first: Cache, second: Cache) -> dict[str, str]:
-    """For examples of the first cache, the id of the same example in the second."""
-    second_ids = {record.id for record in second.examples}
-    by_id = {record.id: record.id for record in first.examples if record.id in second_ids}
-    waiting: dict[str, deque[str]] = defaultdict(deque)
-    for record in second.examples:
-        waiting[_content(record)].append(record.id)
-    by_content = {
-        record.id: copies.popleft()
-        for record in first.examples
-        if (copies := waiting[_content(record)])
-    }
-    # Row numbers, the default ids, say nothing once the same example has two different ones.
-    are_row_numbers = all(id.isdecimal() for id in by_id)
-    is_misnumbered = any(
-        id not in by_id or _content(first.example(id)) != _content(second.example(id))
-        for id in by_content
-    )
-    if are_row_numbers and is_misnumbered:
-        return by_content
-    for id in by_id:
-        if _image_keys(first.example(id)) != _image_keys(second.example(id)):
-            raise InputError(f"Example {id!r} shows different images in the two caches.")
-    return by_id
-
-
-def _content(record: Record) -> str:
-    return digest(record.messages, _image_keys(record))
-
-
 def _usable_rows(first: Cache, second: Cache, pool: str) -> Int[np.ndarray, " n"]:
     """Without stray rows at position 0, whose norm would decide the score."""
     is_stray = first.at_first_token(pool=pool) | second.at_first_token(pool=pool)
     return np.arange(len(is_stray)) if is_stray.all() else np.flatnonzero(~is_stray)
-
-
-def _image_keys(record: Record) -> list[str]:
-    return [image["key"] for image in record.images]
 
 
 def _have_same_regions(first: Cache, second: Cache, pairs: Mapping[str, str]) -> bool:

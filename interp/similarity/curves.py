@@ -9,6 +9,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from interp.arguments import CACHE_OR_FOLDER, checked
+from interp.cache.first_tokens import without_stray_first_tokens
 from interp.cache.reading import Cache, Record, open_cache
 from interp.errors import InputError
 from interp.layers import Layers, choose_layers, depth
@@ -62,6 +63,8 @@ def similarity_curves(
     label = label or default_label(cache, by or "condition")
     chosen_layers = choose_layers(layers, cache.layers)
     comparison = choose_comparison(cache, label, first=classes)
+    if comparison.whole_examples:
+        cache = without_stray_first_tokens(cache)
     obstacle = why_no_null(cache, comparison)
     if controls and obstacle:
         log.info("The token-shuffle null is left empty, because %s.", obstacle)

@@ -94,7 +94,7 @@ def _row_table(cache: Cache, pool: _Pool) -> pd.DataFrame:
 
 def _describe_rows(cache: Cache, table: pd.DataFrame, comparison: Comparison) -> Rows:
     example, _ = pd.factorize(table["id"])
-    group, _ = pd.factorize(table["group"])
+    group, _ = pd.factorize(table["group"].map(cache.joined_groups))
     if np.bincount(example).max() > MAX_REGIONS:
         raise InputError(f"An example has over {MAX_REGIONS:,} regions or tokens. Use a grid.")
     return Rows(

@@ -2,14 +2,16 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import interp
+from probes import Gate
 from tests.format1 import make
-from tests.reference import assert_same_cache, files
+from tests.reference import assert_same_cache, files, noise
 
 
 @pytest.fixture
@@ -98,3 +100,19 @@ def test_its_shards_are_not_trusted_without_their_manifest(folder, model):
     (folder / "words/manifest.json").unlink()
     with pytest.raises(interp.CacheError, match="format 1, which do not say how they were made"):
         interp.capture(model, make.words(), layers=[1, "final"], out=folder / "words")
+
+
+def test_its_gates_get_qwens_bare_images_as_they_were_fitted_on_them(tiny):
+    model = tiny("qwen2_5_vl")
+    as_then = interp.load_model(model.loaded(), processor=model.processor)
+    as_then.architecture = replace(model.architecture, around_image=([], []))
+    rows = [{"prompt": "?", "image": noise(64, 64, n), "odd": n % 2} for n in range(10)]
+    examples = interp.read_examples(rows, chat=False)
+    cache = interp.capture(as_then, examples, tokens="last", layers=[1, "final"])
+    heads = list(interp.fit_probes(cache, "odd", baselines=False).heads.values())
+    expected = heads[-1].outputs(cache).amax(1).tolist()
+    for head in heads:
+        del head.source["rendering"]
+    today = interp.load_model(model.loaded(), processor=model.processor)
+    answers = interp.Predictor(today, interp.EarlyExit(heads, Gate()))(examples)
+    assert answers["confidence"].tolist() == pytest.approx(expected, abs=1e-4)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import interp
+from interp.examples import Reply
 from tests.encoding.templates import chat
 from tests.reference import error, image_examples
 
@@ -49,6 +50,9 @@ def test_a_closed_turn_is_not_scored(tiny):
         interp.logit_difference(tiny("qwen2"), [example], ["A", "B"])
     with pytest.raises(interp.InputError, match="prefill"):
         interp.logit_lens(tiny("qwen2"), example)
+    answered = interp.Example("a", "A or B?", reply=Reply("A", (32, 258), finished=True))
+    with pytest.raises(interp.InputError, match="finished reply"):
+        interp.logit_difference(tiny("qwen2"), [answered], ["A", "B"])
 
 
 @pytest.mark.parametrize("family", ["qwen2", "bloom"])

@@ -167,3 +167,8 @@ def test_an_image_from_bytes_gives_the_activations_of_its_file(tiny):
     ]
     from_file, from_bytes = (interp.capture(tiny("qwen3_5"), [row]).read("0", 1) for row in rows)
     assert np.array_equal(from_file, from_bytes)
+
+
+def test_a_sentence_may_end_in_a_files_name():
+    prompts = ["What is in package.json", "Describe the file cat.png"]
+    assert [example.prompt for example in interp.read_examples(prompts)] == prompts

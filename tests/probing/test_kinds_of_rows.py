@@ -62,6 +62,44 @@ def test_cka_pairs_prompts_by_content(tiny):
     assert interp.layer_cka(*caches).to_numpy().item() == pytest.approx(1, abs=1e-4)
 
 
+def test_cka_keeps_the_order_of_parallel_texts_that_share_a_few(tiny):
+    first = [*MANY[:40], "ok", "no", "hm", "yes"]
+    second = [*(text[::-1] for text in MANY[:40]), "no", "ok", "hm", "yes"]
+    a, b = (interp.capture(tiny("qwen2"), texts, layers=3) for texts in (first, second))
+    assert interp.layer_cka(a, b).equals(interp.layer_cka(a, b, pair_by="id"))
+    assert interp.layer_cka(a, b).to_numpy().item() < 0.99
+
+
+def test_cka_tells_spans_of_one_text_apart(tiny):
+    rows = [{"prompt": MANY[4], "spans": {"it": (n, n + 1)}} for n in range(30)]
+    a, b = (interp.capture(tiny("qwen2"), r, tokens="it", layers=3) for r in (rows, rows[::-1]))
+    assert interp.layer_cka(a, b).to_numpy().item() == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("odd_one", [{"chat": True}, {"chat": False, "prefill": "("}])
+def test_one_example_of_another_kind_is_enough_to_refuse_a_cache(tiny, bare, odd_one):
+    rows = [{"prompt": "Nine", "odd": 1, **odd_one}, {"prompt": "Ten", "odd": 0, "chat": False}]
+    with pytest.raises(interp.InputError, match="mixed"):
+        bare[1].best.score(interp.capture(tiny("qwen2"), rows))
+
+
+def test_similarity_counts_copies_as_one_group(tiny):
+    cache = interp.capture(tiny("qwen2"), list(leaky("groups")), layers=3)
+    grouped = [{**row, "group": row["prompt"]} for row in leaky("groups")]
+    expected = interp.similarity_curves(interp.capture(tiny("qwen2"), grouped, layers=3))
+    pd.testing.assert_frame_equal(interp.similarity_curves(cache), expected)
+
+
+@pytest.mark.parametrize("tokens", ["last", -1, slice(-1, None)])
+def test_a_stray_first_token_is_left_out_however_it_was_chosen(gpt2, tokens):
+    rows = [{"prompt": f"Number {n}", "odd": n % 2} for n in range(12)]
+    cache = interp.capture(gpt2, [*rows, {"prompt": "One", "odd": 0}], tokens=tokens, layers=6)
+    clean = cache.select(range(12))
+    pd.testing.assert_frame_equal(interp.similarity_curves(cache), interp.similarity_curves(clean))
+    directions = [interp.mean_difference(c, "odd", 1, 0, layer=6) for c in (cache, clean)]
+    assert error(*directions) < 1e-5
+
+
 def leaky(kind):
     for word, label in WORDS.items():
         for n in range(8):
@@ -129,5 +167,6 @@ def test_a_pair_of_numbers_is_no_list_of_classes(tiny):
 def test_a_timestamp_is_fitted_as_well_as_its_offset(tiny):
     rows = [{**row, "small": n % 10 * 1.0, "time": 1.7e9 + n % 10} for n, row in enumerate(PARITY)]
     cache = interp.capture(tiny("qwen2"), rows, tokens="all", pool="mean", layers=1)
-    small, time = (interp.fit_probes(cache, y, **FAST).curve["score"] for y in ("small", "time"))
-    assert np.isfinite(small).all() and time.tolist() == pytest.approx(small.tolist(), abs=1e-3)
+    small, time = (interp.fit_probes(cache, y).curve.iloc[0] for y in ("small", "time"))
+    for column in ("score", "majority"):
+        assert np.isfinite(small[column]) and time[column] == pytest.approx(small[column], abs=1e-3)

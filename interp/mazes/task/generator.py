@@ -183,7 +183,7 @@ def _branch(
     return Maze(size, size, walls, start=path[0], goal=path[-1])
 
 
-@checked(n_mazes=COUNT, size=COUNT)
+@checked(n_mazes=COUNT, size=COUNT, seed=WHOLE)
 def graded(n_mazes: int = 12, *, size: int = 13, seed: int = 0) -> list[Maze]:
     """Distinct mazes spread evenly over four levels, whose bounds scale with the size."""
     if n_mazes < 1:
