@@ -25,6 +25,7 @@ class Rule:
     accepts: Callable[[Any], object]
     as_given: bool = False
     """Otherwise NumPy's numbers become Python's, and arrays and generators become lists."""
+    takes_sets: bool = True
 
     def __or__(self, other: "Rule") -> "Rule":
         return Rule(
@@ -38,7 +39,7 @@ class Rule:
 
     def check(self, name: str, given: object) -> object:
         value = given if self.as_given else _in_python_types(given)
-        if not self.accepts(value):
+        if not self.accepts(value) or (isinstance(given, set) and not self.takes_sets):
             raise InputError(f"{name} must be {self.wanted}, not {_shown(given)}.")
         return value
 
@@ -100,7 +101,7 @@ def list_of(rule: Rule, wanted: str, *, n: int | None = None) -> Rule:
             return False
         return n in (None, len(value)) and all(map(rule.accepts, value))
 
-    return Rule(wanted, accepts)
+    return Rule(wanted, accepts, takes_sets=n is None)
 
 
 def dict_of(rule: Rule, wanted: str) -> Rule:
@@ -160,7 +161,7 @@ _ANSWER = Rule("an answer", lambda v: v not in ("", [], ()) and (TEXT | _IDS).ac
 _EDITS = EDIT | list_of(EDIT, "a list of them")
 
 RULES = {
-    "answers": list_of(_ANSWER, "two answers, each text or token ids", n=2),
+    "answers": list_of(_ANSWER, "a list of two answers, each text or token ids", n=2),
     "axes": SWITCH,
     "away": CLASS,
     "by": TEXT.called("a label's name"),

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, SupportsIndex
 
-import numpy as np
-
 from interp.errors import InputError
 
 Layer = int | Literal["final"]
@@ -60,7 +58,9 @@ def stored_tokens(tokens: Tokens) -> str | list[int]:
         return ":".join("" if bound is None else str(bound) for bound in bounds)
     if isinstance(tokens, str):
         return tokens
-    return [int(position) for position in np.ravel(tokens)]
+    if not isinstance(tokens, Iterable):
+        return [int(tokens)]
+    return [int(position) for item in tokens for position in stored_tokens(item)]
 
 
 def choose_layers(wanted: Layers, available: Sequence[Layer]) -> list[Layer]:

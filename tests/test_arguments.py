@@ -24,7 +24,7 @@ WRONG_FOR = {
     "tokens": [1.5, [[0, 1], [2, 3]], ["last"], [True, False], slice(None, None, -1)],
     "regions": ["bus", [0.5, "a"]],
     "over": [[[0, 1]], 0.5],
-    "answers": ["AB", ["A"], ["A", "B", "C"], ["A", ""], ["A", 1.5]],
+    "answers": ["AB", {"A", "B"}, ["A"], ["A", "B", "C"], ["A", ""], ["A", 1.5]],
     "id": [1.5, ["0"]],
     "pair_by site pool target label by task kind column title x y legend reply answer experiment "
     "text name revision ray_address command dtype": [5, b"a"],

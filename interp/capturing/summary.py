@@ -16,7 +16,10 @@ _N_COMMONEST = 3
 
 def summary(encoder: Encoder, selection: Selection, survey: Survey) -> str:
     assert survey.first_prompt
-    lines = [_first_prompt(survey.first_prompt), _chosen_tokens(encoder, selection, survey)]
+    lines = [
+        _first_prompt(encoder, survey.first_prompt),
+        _chosen_tokens(encoder, selection, survey),
+    ]
     records = survey.records
     kinds = {
         "Labels": [name for record in records for name in record.labels],
@@ -33,8 +36,13 @@ def summary(encoder: Encoder, selection: Selection, survey: Survey) -> str:
     return "\n".join(lines)
 
 
-def _first_prompt(prompt: Prompt) -> str:
-    text = repr(prompt.text + (prompt.example.reply.text if prompt.example.reply else ""))
+def _first_prompt(encoder: Encoder, prompt: Prompt) -> str:
+    """With the BOS token as the ids have it, which the text may lack or have in excess."""
+    text = prompt.text
+    if (bos_id := encoder.model.bos_token_id) is not None:
+        (bos,) = encoder.token_texts([bos_id])
+        text = (bos if prompt.ids[0] == bos_id else "") + text.removeprefix(bos)
+    text = repr(text + (prompt.example.reply.text if prompt.example.reply else ""))
     if len(text) > _MAX_CHARACTERS:
         text = f"{text[: _MAX_CHARACTERS // 2]} ... {text[-_MAX_CHARACTERS // 2 :]}"
     return f"Example {prompt.example.id!r} has {len(prompt.ids):,} tokens: {text}"

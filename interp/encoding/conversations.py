@@ -117,6 +117,8 @@ def without_marks(marked_text: str) -> str:
 def _segments(index: int, text: Text) -> Iterator[Segment]:
     has_tags = text.role == "assistant" and "think>" in text.content
     end_of_reasoning = text.content.rfind("</think>") if has_tags else -1
+    if has_tags and end_of_reasoning < 0 and text.content.lstrip().startswith("<think>"):
+        end_of_reasoning = len(text.content)  # it was cut off
     offset = 0
     for piece in _THINK_TAG.split(text.content) if has_tags else [text.content]:
         core = piece.strip()

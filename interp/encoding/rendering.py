@@ -1,5 +1,6 @@
 """An example as the text that the model reads."""
 
+import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
@@ -17,6 +18,7 @@ from interp.rows.spec import Rendering
 
 DEFAULT_DATE = "2025-01-01"
 """What a template is told when it asks for today's date, so that tokens are the same every day."""
+_THINK = "<think>"
 _ASKS_FOR_DATE = re.compile(r"""strftime_now\(\s*(?P<format>"[^"]*"|'[^']*')\s*\)""")
 
 
@@ -36,13 +38,18 @@ def can_think(model: Model) -> bool:
 def rendering_of(model: Model, prompt: Prompt) -> Rendering:
     example = prompt.example
     template = chat_template(model) if uses_template(model, example) else ""
+    has_switch = "enable_thinking" in template or bool(template and example.prefill)
+    turns = example.turns if example.token_ids is None else []
+    has_system = bool(turns) and turns[0]["role"] == "system"
     return Rendering(
         chat=bool(template),
-        thinking=example.thinking and "enable_thinking" in template,
+        thinking=example.thinking and has_switch,
         bos=bool(prompt.ids[0] == model.bos_token_id),
         template=_template_hash(template) if template else None,
         date=(example.date or DEFAULT_DATE) if "strftime_now" in template else None,
         prefill=example.prefill or "",
+        system=_flat_text(turns[0]) if has_system else "",
+        tools=json.dumps(example.tools) if example.tools else "",
     )
 
 
@@ -61,17 +68,29 @@ def render(model: Model, example: Example, conversation: Conversation) -> str:
     if not prefill:
         is_closed = turns[-1]["role"] == "assistant"
         return _templated(model, example, conversation, add_generation_prompt=not is_closed)
-    if example.thinking and can_think(model):
-        # A finished turn would get an empty thinking block. The prefill begins the thinking.
-        text = _templated(model, example, conversation, add_generation_prompt=True)
-        if prefill.startswith("<think>") and text.rstrip().endswith("<think>"):
-            text = text.rstrip().removesuffix("<think>")
-        return text + prefill
+    if example.thinking:
+        return _begun_thinking(model, example, conversation, prefill)
     begun = Turn(role="assistant", content=[{"type": "text", "text": prefill}])
     continued = Conversation([*turns, begun], None, conversation.tools)
     text = _templated(model, example, continued, continue_final_message=True)
     # Templates trim a turn, but the space at the end of a prefill decides the next token.
     return text.rstrip() + prefill[len(prefill.rstrip()) :]
+
+
+def _begun_thinking(
+    model: Model, example: Example, conversation: Conversation, prefill: str
+) -> str:
+    """A finished turn would get an empty thinking block, so this follows the generation prompt."""
+    if _THINK not in chat_template(model) and "</think>" not in chat_template(model):
+        raise InputError(
+            "With thinking, a prefill begins a <think> block, but the model's chat template has "
+            "none. Turn thinking off, or write the whole text out, with chat off."
+        )
+    text = _templated(model, example, conversation, add_generation_prompt=True)
+    is_open = text.rstrip().endswith(_THINK)
+    if prefill.lstrip().startswith(_THINK):
+        return (text.rstrip().removesuffix(_THINK) if is_open else text) + prefill
+    return text + prefill if is_open else f"{text}{_THINK}\n{prefill}"
 
 
 def _templated(model: Model, example: Example, conversation: Conversation, **ending: bool) -> str:

@@ -10,10 +10,10 @@ from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Positions, Prompt
 from interp.encoding.regions import need_geometry, regions_of
 from interp.errors import InputError
-from interp.layers import Tokens, is_named
+from interp.layers import Tokens
 from interp.models.model import Model
 from interp.rows.info import RowInfo
-from interp.rows.pooling import Pooling, example_pooling
+from interp.rows.pooling import Pooling, example_pooling, mean_leaves_out_first
 
 POOLS = ("mean", "mean-with-first", "last", "regions", "parts")
 
@@ -62,7 +62,8 @@ def pooled_rows(
         return PooledRows(Pooling.means([len(rows)], len(rows) - 1), last)
     if pool in ("mean", "mean-with-first"):
         begins_at_0 = rows.position[0] == 0 and rows.token_id[0] >= 0
-        return _mean_of(len(rows), bool(begins_at_0), pool, str(tokens) if is_named(tokens) else 0)
+        like = "all" if mean_leaves_out_first(tokens) else 0
+        return _mean_of(len(rows), bool(begins_at_0), pool, like)
     if pool == "regions":
         need_geometry(prompt)
         pooling = encoder.area_weights.pooling(prompt, rows)
@@ -72,6 +73,8 @@ def pooled_rows(
     if not isinstance(tokens, str) or tokens not in prompt.example.spans:
         raise InputError("Pooling by parts needs the name of one of its spans as the tokens.")
     in_part = np.stack([np.isin(rows.position, part) for part in encoder.span(prompt, tokens)])
+    if pool == "parts":  # as in a mean, position 0 is left out unless it is all that there is
+        in_part[:, rows.position == 0] &= in_part.sum(1, keepdims=True) == 1
     counts = torch.from_numpy(in_part).float()
     weights = counts / counts.sum(1, keepdim=True).clamp(min=1)
     pooling = Pooling.from_matrix(weights)

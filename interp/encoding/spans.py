@@ -86,8 +86,8 @@ def _passages(example: Example, name: str, conversation: Conversation) -> list[_
     ]
     if not spoken and not example.reply:
         raise InputError(
-            "It has no response. End its messages with an assistant turn, or pass it "
-            "through interp.generate first."
+            "It has no response. End its messages with an assistant turn that has text besides "
+            "any thinking and tool calls, or pass it through interp.generate first."
         )
     return spoken
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Positions, Prompt
 from interp.errors import InputError
@@ -18,6 +20,10 @@ def row_labels(
         return {}
     is_span = isinstance(tokens, str) and tokens in prompt.example.spans
     parts = encoder.span(prompt, str(tokens)) if is_span else []
+    if not isinstance(tokens, str | slice):
+        as_given = np.ravel(tokens) % len(prompt.ids)
+        if not np.array_equal(as_given, positions):
+            raise InputError("With token labels, give the positions in the order of their tokens.")
     by_row = {}
     for name, values in labels.items():
         if pool == "parts":

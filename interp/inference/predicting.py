@@ -1,6 +1,7 @@
 """Running a gate live: each example runs only as far as the first head that is sure of it."""
 
 import copy
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
@@ -67,7 +68,8 @@ class Predictor:
         self.model = model
         self.policy = policy
         self._spec = spec
-        self._selection = Selection(spec.tokens, spec.pool)
+        keeps_first = spec.pool == "parts" and spec.rendering == Rendering()  # as format 1 did
+        self._selection = Selection(spec.tokens, "parts-with-first" if keeps_first else spec.pool)
         self._runner = Runner(Encoder(_rendering_as_recorded(model, spec)))
         self._keep_warm = keep_warm and self._runner.engine.on_tree
         self._warm = WarmPrefix(self._runner)
@@ -127,7 +129,7 @@ class Predictor:
     def _as_in_training(self, examples: Inputs) -> list[Example]:
         """Strings and rows are rendered as in training, unless they say otherwise."""
         rendering = self._spec.rendering
-        return read_examples(
+        given = read_examples(
             examples,
             chat=rendering.chat is not False,
             thinking=bool(rendering.thinking),
@@ -135,6 +137,7 @@ class Predictor:
             date=rendering.date,
             prefill=rendering.prefill or None,
         )
+        return [_with_setting(example, rendering) for example in given]
 
     def _check_kind(self, job: Job) -> None:
         prompt = job.request.prompt
@@ -196,6 +199,17 @@ class Predictor:
                 f"{job.request.prompt.example.title} has more or fewer rows than the head takes."
             )
         return features
+
+
+def _with_setting(example: Example, rendering: Rendering) -> Example:
+    """A bare prompt gets the system prompt and the tools that all training examples had."""
+    if example.prompt is None or not (rendering.system or rendering.tools):
+        return example
+    return replace(
+        example,
+        system=example.system or rendering.system or None,
+        tools=example.tools or json.loads(rendering.tools or "null"),
+    )
 
 
 def _rendering_as_recorded(model: Model, spec: RowSpec) -> Model:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.dataset
 
 from interp.errors import InputError, first_line
-from interp.inputs.cells import are_whole_with_gaps, with_integers
+from interp.inputs.cells import are_whole_with_gaps, with_integers, without_filler
 from interp.text import Row
 
 _N_ROWS_AT_ONCE = 256
@@ -52,16 +52,18 @@ def _rows(data: pyarrow.dataset.Dataset, origin: str) -> Iterator[Row]:
     # pandas saves an index that has no name as a column.
     names = [name for name in data.schema.names if not name.startswith("__index_level_")]
     batches = data.to_batches(columns=names, batch_size=_N_ROWS_AT_ONCE, use_threads=False)
-    rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+    rows = (
+        row for batch in batches for row in _in_decimals(batch).to_pylist(maps_as_pydicts="strict")
+    )
     for index, row in enumerate(rows):
-        cells = {name: _without_filler(cell) for name, cell in row.items()}
+        cells = {name: without_filler(cell) for name, cell in row.items()}
         yield Row(f"{origin} {index}", with_integers(cells, whole))
 
 
-def _without_filler(value: object) -> object:
-    """Arrow gives each object in a column the keys of all, with nulls that templates would show."""
-    if isinstance(value, dict):
-        return {key: _without_filler(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_filler(item) for item in value]
-    return value
+def _in_decimals(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """A float32's 0.1 stays 0.1, and does not become 0.10000000149011612."""
+    for index, column in enumerate(batch.schema):
+        if pa.types.is_float32(column.type):
+            widened = batch[index].cast(pa.string()).cast(pa.float64())
+            batch = batch.set_column(index, column.name, widened)
+    return batch

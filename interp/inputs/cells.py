@@ -53,16 +53,27 @@ def _parts(value: object) -> Iterable[tuple[object, object]] | None:
 
 
 def _plain(cell: object) -> object:
+    if isinstance(cell, np.float32):
+        cell = float(str(cell))
     if isinstance(cell, np.generic) and not isinstance(cell, np.datetime64):
         cell = cell.item()
     if is_missing(cell):
         return None
     # pandas holds Parquet's lists as arrays of objects, at every depth.
     if isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim == 1:
-        return [_plain(item) for item in cell]
+        return without_filler([_plain(item) for item in cell])
     if type(cell) is dict:
         return {key: _plain(item) for key, item in cell.items()}
     return cell
+
+
+def without_filler(value: object) -> object:
+    """Arrow gives each object in a column the keys of all, with nulls that templates would show."""
+    if isinstance(value, dict):
+        return {key: without_filler(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_filler(item) for item in value]
+    return value
 
 
 def is_missing(cell: object) -> bool:

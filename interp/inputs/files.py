@@ -88,7 +88,7 @@ def _read_folder(folder: Path, options: Options) -> Iterator[Row]:
     """Every image below the folder, labelled with its subfolder. Or else its typed mazes."""
     files = users_files(folder)
     images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
-    tables = [path for path in files if path.suffix.lower() in _TABLE_SUFFIXES]
+    tables = [path for path in files if path.suffix.lower() in (*_TABLE_SUFFIXES, ".json")]
     remedy = "Name the file itself, or give --split to read the folder as a data set."
     if images:
         if metadata := [path for path in tables if path.stem == "metadata"]:

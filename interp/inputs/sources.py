@@ -120,6 +120,8 @@ def _table_rows(table: pd.DataFrame | pa.Table) -> Iterable[Row]:
         raise InputError("The table has two columns of the same name. Rename one.")
     if table.index.name == "id" and "id" not in table:
         table = table.reset_index()
+    narrow = table.select_dtypes("float32").columns  # whose 0.1 would be 0.10000000149011612
+    table = table.astype(dict.fromkeys(narrow, str)).astype(dict.fromkeys(narrow, float))
     records = table.astype(object).where(table.notna(), None).to_dict("records")
     return with_integers_restored(Row(f"row {index}", row) for index, row in enumerate(records))
 

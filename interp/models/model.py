@@ -236,8 +236,8 @@ def load_model(
 
     `processor` is a tokenizer or processor to use in place of the checkpoint's, and
     `processor_options` are settings of its image processor. `max_image_tokens` shrinks larger
-    images to at most that many visual tokens, in any family. With `random_seed` the architecture
-    gets freshly initialised weights, as a control.
+    images to at most that many visual tokens, in any known family. With `random_seed` the
+    architecture gets freshly initialised weights, as a control.
     """
     module: PreTrainedModel | None = model if isinstance(model, torch.nn.Module) else None
     name = os.fspath(model) if module is None else module.config.name_or_path

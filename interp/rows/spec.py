@@ -23,7 +23,10 @@ class Rendering:
     date: str | None = None
     """What the template was told of today's date, if it asks."""
     prefill: str | None = None
-    """Empty if there was none."""
+    """Empty if there was none, as are the next two."""
+    system: str | None = None
+    tools: str | None = None
+    """As JSON."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,16 @@ class RowSpec:
         """How another's rows are of another kind, in phrases.
 
         Where its own examples were rendered in several ways, any is of its kind. Format 1 did not
-        record the rendering, which then cannot differ.
+        record the rendering, which then cannot differ. A system prompt and tools are content, as
+        the prompt is, so they do not count.
         """
         mine = self.to_json()
         theirs = other.to_json()
-        required = {k: value for k, value in mine.pop("rendering").items() if value is not None}
+        required = {
+            name: value
+            for name, value in mine.pop("rendering").items()
+            if value is not None and name not in ("system", "tools")
+        }
         found = theirs.pop("rendering")
         if other.rendering != Rendering():
             mine |= required

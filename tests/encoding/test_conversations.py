@@ -187,3 +187,30 @@ def test_a_capture_first_says_how_it_read_the_examples(tiny, capsys):
     printed = capsys.readouterr().err
     assert r"user\nQ0<|im_end|>" in printed and r"'\n' in 6 of 6" in printed
     assert "Labels: 'honest'" in printed
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+@pytest.mark.parametrize("prefill", ["Hm", "<think>\nHm", "<think>\nHm</think>It is"])
+def test_a_prefill_begins_the_thinking_whoever_opens_it(tiny, opening, prefill):
+    turns = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}"
+    model = with_template(tiny("qwen2"), turns + "{{ " + repr(opening) + " }}")
+    row = {"prompt": "Q", "prefill": prefill, "thinking": True}
+    assert stored_text(model, row) == "Q|<think>\n" + prefill.removeprefix("<think>\n")
+    with pytest.raises(interp.InputError, match="chat template has none"):
+        stored_text(with_template(tiny("qwen2"), Habits()), row)
+
+
+def test_thinking_that_was_cut_off_is_no_response(tiny):
+    with pytest.raises(interp.InputError, match="no response"):
+        stored_text(tiny("qwen2"), {"messages": chat("Q", "<think>Hm, let me")}, "response")
+
+
+def test_token_labels_are_not_given_to_tokens_in_another_order(tiny):
+    row = {"prompt": "abc", "token_labels": {"kind": ["last", "before"]}}
+    with pytest.raises(interp.InputError, match="order"):
+        interp.capture(tiny("qwen2"), [row], tokens=[-1, -2])
+
+
+def test_the_summary_shows_a_bos_that_is_added(gpt2, capsys):
+    interp.capture(gpt2, [{"prompt": "Hi", "bos": True}], layers=0)
+    assert "'<|endoftext|>Hi'" in capsys.readouterr().err

@@ -172,3 +172,16 @@ def test_an_image_from_bytes_gives_the_activations_of_its_file(tiny):
 def test_a_sentence_may_end_in_a_files_name():
     prompts = ["What is in package.json", "Describe the file cat.png"]
     assert [example.prompt for example in interp.read_examples(prompts)] == prompts
+
+
+def test_parquet_gives_the_same_rows_through_pandas_and_by_its_path(tmp_path):
+    tools = [
+        [{"name": "a", "parameters": {"city": "text"}}],
+        [{"name": "b", "parameters": {"n": "int"}}],
+    ]
+    table = pd.DataFrame({"x": np.array([0.1, 2.7], np.float32), "tools": tools})
+    table.to_parquet(tmp_path / "rows.parquet")
+    for source in (tmp_path / "rows.parquet", pd.read_parquet(tmp_path / "rows.parquet")):
+        examples = interp.read_examples(source, template="x={x}")
+        assert [example.prompt for example in examples] == ["x=0.1", "x=2.7"]
+        assert [example.tools for example in examples] == tools

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import interp
+from probes import Gate
+from tests.encoding.templates import Habits, tool, with_template
 from tests.reference import MANY, error
 
 RNG = random.Random(0)
@@ -47,6 +49,24 @@ def test_other_rows_need_transfer_and_are_never_certified(tiny, bare, chat, opti
     assert probes.best.score(other, transfer=True).loc["example", "n"] == 60
     with pytest.raises(interp.InputError, match=named):
         interp.certify_gate(probes, other)
+
+
+def test_strings_get_the_system_prompt_and_tools_of_training(tiny):
+    model = with_template(tiny("qwen2"), Habits(shows_tools=True))
+    rows = [{**row, "system": "Be odd.", "tools": [tool("count")]} for row in PARITY[:20]]
+    cache = interp.capture(model, rows, layers=[1, "final"])
+    heads = list(interp.fit_probes(cache, "odd", **FAST).heads.values())
+    answers = interp.Predictor(model, interp.EarlyExit(heads, Gate()))([r["prompt"] for r in rows])
+    expected = heads[-1].outputs(cache).amax(1).tolist()
+    assert answers["confidence"].tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_parts_and_slices_leave_out_position_0_too(gpt2):
+    rows = [{"prompt": "New York City", "spans": {"all_of_it": ["New York City"]}}]
+    expected = interp.capture(gpt2, rows, tokens="1:", layers=6).vectors(6).mean(0, keepdim=True)
+    for tokens, pool in [("all_of_it", "parts"), ("-3:", "mean"), ([-3, -2, -1], "mean")]:
+        cache = interp.capture(gpt2, rows, tokens=tokens, pool=pool, layers=6)
+        assert error(cache.vectors(6), expected) < 1e-5
 
 
 def test_training_rows_are_scored_apart(bare, tmp_path):
