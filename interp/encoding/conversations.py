@@ -49,15 +49,17 @@ class Conversation:
     turns: list[Turn]
     prefill: str | None
     tools: Sequence[Mapping[str, object]] | None
+    model_thinks: bool
+    """If so, its template may open the thinking, and a turn has only the closing tag."""
 
     @classmethod
-    def of(cls, example: Example) -> "Conversation":
+    def of(cls, example: Example, template: str) -> "Conversation":
         turns = example.turns
         if example.prefill and turns[-1]["role"] == "assistant":
             raise InputError(
                 "It has a prefill, but its last turn is the assistant's already. Keep one of them."
             )
-        return cls(turns, example.prefill or None, example.tools or None)
+        return cls(turns, example.prefill or None, example.tools or None, "think>" in template)
 
     @cached_property
     def texts(self) -> list[Text]:
@@ -72,7 +74,9 @@ class Conversation:
     @cached_property
     def segments(self) -> list[Segment]:
         return [
-            segment for index, text in enumerate(self.texts) for segment in _segments(index, text)
+            segment
+            for index, text in enumerate(self.texts)
+            for segment in _segments(index, text, self.model_thinks)
         ]
 
     def content(self, segment: Segment) -> str:
@@ -114,10 +118,11 @@ def without_marks(marked_text: str) -> str:
     return _MARK.sub("", marked_text)
 
 
-def _segments(index: int, text: Text) -> Iterator[Segment]:
-    has_tags = text.role == "assistant" and "think>" in text.content
+def _segments(index: int, text: Text, model_thinks: bool) -> Iterator[Segment]:
+    opens = text.content.lstrip().startswith("<think>")
+    has_tags = text.role == "assistant" and (opens or (model_thinks and "think>" in text.content))
     end_of_reasoning = text.content.rfind("</think>") if has_tags else -1
-    if has_tags and end_of_reasoning < 0 and text.content.lstrip().startswith("<think>"):
+    if has_tags and opens and end_of_reasoning < 0:
         end_of_reasoning = len(text.content)  # it was cut off
     offset = 0
     for piece in _THINK_TAG.split(text.content) if has_tags else [text.content]:

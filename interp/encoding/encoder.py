@@ -16,7 +16,7 @@ from interp.encoding.conversations import Conversation
 from interp.encoding.pictures import Picture, Pictures
 from interp.encoding.prompts import Layout, Positions, Prompt
 from interp.encoding.regions import AreaWeights
-from interp.encoding.rendering import render, uses_template
+from interp.encoding.rendering import chat_template, render, uses_template
 from interp.encoding.spans import locate
 from interp.errors import InputError, about, first_line
 from interp.examples import Example
@@ -150,7 +150,7 @@ class Encoder:
             if example.token_ids is not None:
                 self.check_token_ids(example.token_ids)
                 return _Rendered(example, model.tokenizer.decode(example.token_ids), [], [])
-            conversation = Conversation.of(example)
+            conversation = Conversation.of(example, chat_template(model))
             parts = (part for turn in conversation.turns for part in turn["content"])
             sources = [part["image"] for part in parts if part["type"] == "image"]
             if sources and not model.sees:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
 
@@ -71,7 +72,7 @@ def render(model: Model, example: Example, conversation: Conversation) -> str:
     if example.thinking:
         return _begun_thinking(model, example, conversation, prefill)
     begun = Turn(role="assistant", content=[{"type": "text", "text": prefill}])
-    continued = Conversation([*turns, begun], None, conversation.tools)
+    continued = replace(conversation, turns=[*turns, begun], prefill=None)
     text = _templated(model, example, continued, continue_final_message=True)
     # Templates trim a turn, but the space at the end of a prefill decides the next token.
     return text.rstrip() + prefill[len(prefill.rstrip()) :]
@@ -81,7 +82,7 @@ def _begun_thinking(
     model: Model, example: Example, conversation: Conversation, prefill: str
 ) -> str:
     """A finished turn would get an empty thinking block, so this follows the generation prompt."""
-    if _THINK not in chat_template(model) and "</think>" not in chat_template(model):
+    if not conversation.model_thinks:
         raise InputError(
             "With thinking, a prefill begins a <think> block, but the model's chat template has "
             "none. Turn thinking off, or write the whole text out, with chat off."

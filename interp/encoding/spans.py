@@ -11,7 +11,7 @@ from interp.encoding.conversations import (
     find_marks,
     without_marks,
 )
-from interp.encoding.rendering import render
+from interp.encoding.rendering import chat_template, render
 from interp.errors import InputError, listed
 from interp.examples import Example
 from interp.models.model import Model
@@ -35,7 +35,7 @@ def locate(model: Model, example: Example, name: str, text: str) -> list[Charact
     The conversation is rendered again with marks around its texts. They show where the template
     puts each one, even a text that the template's own words repeat.
     """
-    conversation = Conversation.of(example)
+    conversation = Conversation.of(example, chat_template(model))
     segments = conversation.segments
     passages = _passages(example, name, conversation)
     needed = [n for n, s in enumerate(segments) if any(p and p.overlaps(s) for p in passages)]

@@ -214,3 +214,9 @@ def test_token_labels_are_not_given_to_tokens_in_another_order(tiny):
 def test_the_summary_shows_a_bos_that_is_added(gpt2, capsys):
     interp.capture(gpt2, [{"prompt": "Hi", "bos": True}], layers=0)
     assert "'<|endoftext|>Hi'" in capsys.readouterr().err
+
+
+def test_a_closing_tag_is_only_text_for_a_model_that_does_not_think(tiny):
+    row = {"messages": chat("How?", "End with </think> always")}
+    model = with_template(tiny("qwen2"), Habits())
+    assert stored_text(model, row, "response") == "End with </think> always"
