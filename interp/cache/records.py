@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
-from caches import Manifest
+from caches import Manifest, digest
 from interp.examples import Reply
 from interp.layers import StackName
 
@@ -53,6 +53,11 @@ class Record:
     weights: str | None = field(default=None, repr=False)
     patches: str | None = field(default=None, repr=False)
     patch_weights: str | None = field(default=None, repr=False)
+
+    @property
+    def is_edited(self) -> bool:
+        *_, edits = self.content.split()
+        return not digest().startswith(edits)
 
     def keys(self, stack: StackName) -> StackKeys:
         if stack == "tower":

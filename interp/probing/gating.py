@@ -90,6 +90,11 @@ def certify_gate(
     heads = exit_heads(probes.heads.values())
     check_apart(probes.split.train, calibration)
     check_apart(probes.split.tune, calibration)
+    if any(r.is_edited for cache in (probes.split.train, calibration) for r in cache.examples):
+        raise InputError(
+            "A Predictor applies no edits, so a gate is not certified on rows that were captured "
+            "with some. Capture them without edits."
+        )
     if changes := heads[0].differences(calibration):
         raise InputError(
             f"A gate is certified on rows made as those of its heads were, but the calibration "

@@ -69,6 +69,13 @@ def test_parts_and_slices_leave_out_position_0_too(gpt2):
         assert error(cache.vectors(6), expected) < 1e-5
 
 
+def test_no_gate_is_certified_on_edited_rows(tiny, bare):
+    examples = interp.read_examples([{"prompt": "Nine", "odd": 1}], chat=False)
+    edited = interp.capture(tiny("qwen2"), examples, edits=interp.edits.add(1.0, layer=0))
+    with pytest.raises(interp.InputError, match="applies no edits"):
+        interp.certify_gate(bare[1], edited)
+
+
 def test_training_rows_are_scored_apart(bare, tmp_path):
     cache, probes, _ = bare
     probes.best.save(tmp_path / "head")
