@@ -142,6 +142,11 @@ def read_examples(
         where = source if isinstance(source, str | os.PathLike) else "the input"
         raise InputError(f"There are no examples in {where}.")
     _check_ids(chosen)
+    if prompt and all(item.example.prompt != prompt for item in chosen):
+        raise InputError(
+            "Every row has text of its own, so prompt would not reach the model. To put it "
+            "around that text, use a template such as 'Translate: {prompt}'."
+        )
     if unread := {source.name for source in sources} - {item.source.name for item in chosen}:
         warnings.warn(f"No example comes from {listed(sorted(map(str, unread)))}.", stacklevel=2)
     return [item.example for item in chosen]

@@ -185,3 +185,8 @@ def test_parquet_gives_the_same_rows_through_pandas_and_by_its_path(tmp_path):
         examples = interp.read_examples(source, template="x={x}")
         assert [example.prompt for example in examples] == ["x=0.1", "x=2.7"]
         assert [example.tools for example in examples] == tools
+
+
+def test_a_prompt_that_no_row_would_get_is_refused():
+    with pytest.raises(interp.InputError, match="prompt would not reach the model"):
+        interp.read_examples([{"input": "hot"}], columns={"prompt": "input"}, prompt="Antonym?")
