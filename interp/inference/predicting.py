@@ -68,7 +68,7 @@ class Predictor:
         self.model = model
         self.policy = policy
         self._spec = spec
-        keeps_first = spec.pool == "parts" and spec.rendering == Rendering()  # as format 1 did
+        keeps_first = spec.pool == "parts" and not spec.rendering.is_recorded  # as format 1 did
         self._selection = Selection(spec.tokens, "parts-with-first" if keeps_first else spec.pool)
         self._runner = Runner(Encoder(_rendering_as_recorded(model, spec)))
         self._keep_warm = keep_warm and self._runner.engine.on_tree
@@ -214,7 +214,7 @@ def _with_setting(example: Example, rendering: Rendering) -> Example:
 
 def _rendering_as_recorded(model: Model, spec: RowSpec) -> Model:
     """A gate in format 1 was fitted without the tokens around an image that has no template."""
-    if spec.rendering != Rendering():
+    if spec.rendering.is_recorded:
         return model
     model.loaded()
     as_then = copy.copy(model)

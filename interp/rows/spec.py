@@ -28,6 +28,11 @@ class Rendering:
     tools: str | None = None
     """As JSON."""
 
+    @property
+    def is_recorded(self) -> bool:
+        """Format 1 recorded none of this."""
+        return self != Rendering()
+
 
 @dataclass(frozen=True)
 class RowSpec:
@@ -60,7 +65,7 @@ class RowSpec:
             if value is not None and name not in ("system", "tools")
         }
         found = theirs.pop("rendering")
-        if other.rendering != Rendering():
+        if other.rendering.is_recorded:
             mine |= required
             theirs |= {k: "none or mixed" if found[k] is None else found[k] for k in required}
         return differences(mine, theirs)
