@@ -84,8 +84,6 @@ def capture(
     raises `PartDone` if other parts are still missing. `command` is what the cache records as its
     origin, by default this call.
     """
-    if not isinstance(model, Model):
-        raise InputError("capture takes the result of interp.load_model(...) as its model.")
     if shard and (not 0 <= shard[0] < shard[1] or overwrite or out is None):
         raise InputError("A shard is I/N with 0 <= I < N. It needs a folder, and cannot overwrite.")
     with ExitStack() as during_run, ExitStack() as while_cache_lives:
