@@ -32,6 +32,7 @@ class Rule:
             f"{self.wanted}, or {other.wanted}",
             lambda value: self.accepts(value) or other.accepts(value),
             self.as_given or other.as_given,
+            self.takes_sets and other.takes_sets,
         )
 
     def called(self, wanted: str) -> "Rule":
@@ -158,10 +159,17 @@ _LAYER = Rule(
 )
 _SLICE = Rule("a slice", lambda v: isinstance(v, slice) and as_slice(stored_tokens(v)))
 _ANSWER = Rule("an answer", lambda v: v not in ("", [], ()) and (TEXT | _IDS).accepts(v))
+TWO_ANSWERS = list_of(_ANSWER, "a list of two answers, each text or token ids", n=2)
+_ANSWER_LIST = Rule(
+    "a list of answers, each text or token ids",
+    lambda v: v and list_of(_ANSWER, "").accepts(v),
+    takes_sets=False,
+)
+ANSWERS = _ANSWER_LIST | TEXT.called("the name of a label that holds them")
 _EDITS = EDIT | list_of(EDIT, "a list of them")
 
 RULES = {
-    "answers": list_of(_ANSWER, "a list of two answers, each text or token ids", n=2),
+    "answers": TWO_ANSWERS,
     "axes": SWITCH,
     "away": CLASS,
     "by": TEXT.called("a label's name"),
@@ -188,6 +196,7 @@ RULES = {
     "pool": TEXT.called("a pool's name, such as 'mean'"),
     "progress": SWITCH,
     "regions": REGION_NUMBERS,
+    "right": TEXT.called("a label's name"),
     "scale": NUMBER,
     "seed": INDEX,
     "site": TEXT.called("a site's name, such as 'residual'"),

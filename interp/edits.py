@@ -1,4 +1,4 @@
-"""Edits to activations, for `capture`, `generate` and `logit_difference`.
+"""Edits to activations, for `capture`, `generate` and the scores of answers and tokens.
 
 Each acts at one layer of one site, by default the residual stream. It acts on `tokens` (a
 selection's name, or positions) or on `regions` (numbers of the example's regions: every visual
@@ -9,15 +9,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int64
 from numpy.typing import ArrayLike
+from scipy.linalg import orth
 from torch import Tensor
 
 from caches import digest
-from interp.arguments import NUMBERS, checked, of_class
+from interp.arguments import ARRAY, NUMBERS, RULES, Rule, checked, of_class
 from interp.errors import InputError
 from interp.layers import Layer, Regions, Tap, Tokens
 
@@ -76,6 +78,11 @@ class Affine:
         return edited
 
     def n_tokens(self, row_shape: tuple[int, ...]) -> int | None:
+        if self.right is not None and self.right.shape[1] != prod(row_shape):
+            raise InputError(
+                f"An edit removes directions of width {self.right.shape[1]}, but a row there has "
+                f"the shape {list(row_shape)}."
+            )
         if self.offset.shape in ((), row_shape, (prod(row_shape),)):
             return 1 if self.token_by_token else None
         if self.offset.shape[1:] == row_shape:
@@ -96,7 +103,7 @@ class Edit:
 
     change: Change
     _: KW_ONLY
-    layer: Layer
+    layer: Layer | Literal["all"]
     site: str = "residual"
     tokens: Tokens = "all"
     regions: Regions = None
@@ -110,7 +117,27 @@ class Edit:
 
     @property
     def tap(self) -> Tap:
+        assert self.layer != "all"
         return Tap(self.site, self.layer)
+
+    @property
+    def selection(self) -> str | None:
+        """The name of the tokens that it acts on, if they have one."""
+        return self.tokens if self.regions is None and isinstance(self.tokens, str) else None
+
+    @cached_property
+    def on_last_token(self) -> "Edit":
+        return replace(self, tokens="last")
+
+    def at(self, layer: Layer) -> "Edit":
+        """The same change at another layer. It is one object, so a pass applies it in one step."""
+        if layer not in self._by_layer:
+            self._by_layer[layer] = replace(self, layer=layer)
+        return self._by_layer[layer]
+
+    @cached_property
+    def _by_layer(self) -> dict[Layer, "Edit"]:
+        return {}
 
     def apply(
         self, rows: Float[Tensor, "token *shape"], chosen: Int64[Tensor, " token"]
@@ -195,6 +222,28 @@ def erase(
     right = eraser.proj_right
     mean_part = 0.0 if eraser.bias is None else left @ (right @ eraser.bias)
     change = Affine(keep=1.0, offset=_offset(mean_part), left=_finite(left), right=_finite(right))
+    return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
+
+
+@checked(direction=ARRAY, layer=RULES["layer"] | Rule("'all'", lambda value: value == "all"))
+def project_out(
+    direction: ArrayLike | Tensor,
+    *,
+    layer: Layer | Literal["all"] = "all",
+    site: str = "residual",
+    tokens: Tokens = "all",
+    regions: Regions = None,
+) -> Edit:
+    """Remove each row's component along a direction [width], or along several [n, width].
+
+    At "all" layers, no block is given it and none leaves it in the stream.
+    """
+    directions = torch.atleast_2d(_finite(direction)).flatten(1)
+    if not directions.norm(dim=1).all():
+        raise InputError("A direction of length 0 cannot be projected out.")
+    units = F.normalize(directions.double(), dim=1).numpy()
+    basis = _finite(orth(units.T, rcond=1e-5)).contiguous()
+    change = Affine(keep=1.0, offset=_offset(0.0), left=basis, right=basis.T.contiguous())
     return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
 
 

@@ -3,15 +3,14 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from caches import Block, digest
 from interp.cache.records import ImageRecord, Message, Record, StackKeys
+from interp.capturing.groups import group_of, pixels_hash, stored_messages
 from interp.capturing.jobs import Job, Selection, make_job
 from interp.encoding.encoder import Encoder
 from interp.encoding.pictures import Picture
@@ -102,8 +101,8 @@ class Survey:
         self.pictures.update({picture.digest: picture for picture in prompt.pictures})
         self._renderings.add(rendering_of(self._encoder.model, prompt))
         self._count(request)
-        messages = _stored_messages(prompt)
-        group = _default_group(prompt, messages) if example.group is None else example.group
+        messages = stored_messages(prompt)
+        group = group_of(prompt, messages)
         if example.prefill:
             messages.append(Message(role="assistant", content=example.prefill))
         record = Record(
@@ -206,42 +205,14 @@ def survey_examples(
     return survey
 
 
-def _pixels_hash(prompt: Prompt) -> str:
-    return digest(*(picture.digest for picture in prompt.pictures))
-
-
-def _default_group(prompt: Prompt, messages: list[Message]) -> str:
-    """Examples with the same images, or without images the same text, share a group."""
-    return (_pixels_hash(prompt) if prompt.pictures else digest(messages))[:16]
-
-
 def _content(request: Request) -> str:
     prompt = request.prompt
     hashes = {
         "prompt": digest(prompt.ids if prompt.example.reply else prompt.text.encode()),
-        "pixels": _pixels_hash(prompt),
+        "pixels": pixels_hash(prompt),
         "edits": digest(*((p.edit.effect, p.positions.tolist()) for p in request.edits)),
     }
     return " ".join(hashes[part][:8] for part in CONTENT_PARTS)
-
-
-def _stored_messages(prompt: Prompt) -> list[Message]:
-    """The conversation as text. An image leaves its file's name, and none of its path."""
-    example = prompt.example
-    if example.token_ids is not None:
-        return [Message(role="user", content=prompt.text)]
-    messages = []
-    for turn in example.turns:
-        content = ""
-        for part in turn["content"]:
-            if part["type"] == "text":
-                content += part["text"]
-            elif isinstance(part["image"], Image.Image):
-                content += "[image]\n"
-            else:
-                content += f"[image: {Path(part['image']).name}]\n"
-        messages.append(Message(role=turn["role"], content=content))
-    return messages
 
 
 def _image_record(prompt: Prompt, index: int) -> ImageRecord:

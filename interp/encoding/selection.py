@@ -1,5 +1,6 @@
 """Which tokens of a prompt are read, and which are edited."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -93,6 +94,15 @@ def check_nothing_wanted_is_cut(prompt: Prompt, tokens: Tokens) -> None:
             f"so the tokens {tokens!r} would be without it. Remove the reasoning, choose the "
             "tokens 'response', or give the last turn as prefill, with thinking on."
         )
+
+
+def at_each_layer(architecture: Architecture, edits: Iterable[Edit]) -> Iterator[Edit]:
+    """An edit at "all" layers becomes one for each. "final" is no layer of its own there."""
+    for edit in edits:
+        if edit.layer == "all":
+            yield from (edit.at(k) for k in architecture.layers(edit.site) if k != "final")
+        else:
+            yield edit
 
 
 def place_edit(encoder: Encoder, prompt: Prompt, edit: Edit) -> PlacedEdit:

@@ -109,7 +109,7 @@ class Architecture:
 
     def logits(self, scores: Float[Tensor, "*row token"]) -> Float[Tensor, "*row token"]:
         """The model's logits, from the output of its vocabulary head."""
-        scaled = scores * self.logit_scale
+        scaled = scores if self.logit_scale == 1 else scores * self.logit_scale
         return (scaled / self.logit_cap).tanh() * self.logit_cap if self.logit_cap else scaled
 
 

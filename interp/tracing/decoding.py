@@ -1,32 +1,30 @@
-"""Greedy decoding on the plain path: transformers' own `generate`, edited at every step."""
+"""Decoding on the plain path: transformers' own `generate`, edited at every step."""
 
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
-from interp.edits import Edit
-from interp.encoding.selection import PlacedEdit
 from interp.errors import InputError
 from interp.layers import FINAL, Tap
+from interp.tracing.continuations import OpenPrompt
 from interp.tracing.packing import Stretch, pass_edits
 from interp.tracing.plain_path import model_inputs
-from interp.tracing.requests import Request
 from interp.tracing.run import Runner
+from interp.tracing.sampling import Sampling, TokenChooser
 from interp.tracing.visit import Visit
 
 
 @dataclass(frozen=True)
 class ReplyRequest:
-    request: Request
-    """The prompt, with the edits on its tokens."""
-    steering: Sequence[Edit]
-    """The edits on every new token."""
+    prompt: OpenPrompt
     max_new_tokens: int
+    sample: int
+    """Its number among the replies to this prompt."""
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -37,11 +35,14 @@ class Decoded:
 
 
 def decode_plain(
-    runner: Runner, batch: Sequence[ReplyRequest], stop_tokens: Collection[int]
+    runner: Runner,
+    batch: Sequence[ReplyRequest],
+    stop_tokens: Collection[int],
+    sampling: Sampling | None,
 ) -> Iterator[Decoded]:
     """Yield each reply as it ends."""
     for index, asked in enumerate(batch):
-        yield Decoded(index, _generate(runner, asked, stop_tokens))
+        yield Decoded(index, _generate(runner, asked, stop_tokens, sampling))
 
 
 def check_finite(final: Tensor) -> None:
@@ -50,22 +51,29 @@ def check_finite(final: Tensor) -> None:
 
 
 @torch.no_grad()
-def _generate(runner: Runner, asked: ReplyRequest, stop_tokens: Collection[int]) -> list[int]:
+def _generate(
+    runner: Runner, asked: ReplyRequest, stop_tokens: Collection[int], sampling: Sampling | None
+) -> list[int]:
     engine = runner.engine
-    prompt = asked.request.prompt
-    # The checkpoint's own settings, a repetition penalty above all, would not be greedy.
+    prompt = asked.prompt.request.prompt
+    # The checkpoint's own settings, a repetition penalty above all, would change the choices.
     engine.twin.generation_config = GenerationConfig(
         do_sample=False,
         max_new_tokens=asked.max_new_tokens,
         eos_token_id=sorted(stop_tokens) or None,
         pad_token_id=0,
     )
-    edits = [*(placed.edit for placed in asked.request.edits), *asked.steering]
-    points = engine.points([Tap("residual", 0), FINAL], [edit.tap for edit in edits])
+    edited_taps = [placed.edit.tap for placed in asked.prompt.request.edits]
+    points = engine.points([Tap("residual", 0), FINAL], edited_taps)
+    choose = TokenChooser(sampling, [asked.seed])
     outputs: list[Tensor] = []
 
+    def only_the_chosen(input_ids: Tensor, scores: Tensor) -> Tensor:
+        return torch.full_like(scores, -torch.inf).index_fill(1, choose(scores, [0]), 0)
+
     def generate(**inputs: Tensor) -> None:
-        outputs.append(engine.twin.generate(**inputs))
+        processors = LogitsProcessorList([only_the_chosen])
+        outputs.append(engine.twin.generate(**inputs, logits_processor=processors))
 
     with warnings.catch_warnings():
         # nnsight warns when a reply ends before the loop does, which is how most replies end.
@@ -74,15 +82,13 @@ def _generate(runner: Runner, asked: ReplyRequest, stop_tokens: Collection[int])
         with engine.root.trace(fn=generate, **inputs) as tracer:
             for step in tracer.iter[: asked.max_new_tokens]:
                 n_running = points[0].tensor().shape[1]
-                visit = _step_visit(asked, len(prompt.ids) + step, n_running)
+                visit = _step_visit(asked.prompt, len(prompt.ids) + step, n_running)
                 check_finite(engine.walk(points, visit)[FINAL])
     return list(outputs[0][0, len(prompt.ids) :].tolist())
 
 
-def _step_visit(asked: ReplyRequest, n_tokens: int, n_running: int) -> Visit:
+def _step_visit(prompt: OpenPrompt, n_tokens: int, n_running: int) -> Visit:
     """A step runs the last `n_running` tokens: the prompt, one new token, or with no cache all."""
-    new_positions = np.arange(len(asked.request.prompt.ids), n_tokens)
-    steering = [PlacedEdit(edit, new_positions) for edit in asked.steering]
-    request = replace(asked.request, edits=[*asked.request.edits, *steering])
+    request = replace(prompt.request, edits=prompt.edits_until(n_tokens))
     stretch = Stretch(request, n_tokens - n_running, n_tokens, offset=0)
     return Visit(n_running, [FINAL], torch.tensor([n_running - 1]), pass_edits([stretch]))

@@ -11,7 +11,7 @@ from caches import digest
 from interp.edits import Edits, edits_for
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Positions, Prompt
-from interp.encoding.selection import PlacedEdit, place_edit, select
+from interp.encoding.selection import PlacedEdit, at_each_layer, place_edit, select
 from interp.errors import about
 from interp.examples import Example
 from interp.layers import Tokens
@@ -45,7 +45,8 @@ def make_requests(
         example = prompt.example
         with about(example.title):
             positions = select(encoder, prompt, tokens)
-            placed = [place_edit(encoder, prompt, edit) for edit in edits_for(edits, example.id)]
+            given = at_each_layer(encoder.model.architecture, edits_for(edits, example.id))
+            placed = [place_edit(encoder, prompt, edit) for edit in given]
         yield Request(prompt, positions, placed)
 
 

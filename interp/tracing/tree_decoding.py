@@ -1,5 +1,6 @@
-"""Greedy decoding on the tree: prompts share prefixes, then each reply grows by a token a pass."""
+"""Decoding on the tree: prompts share prefixes, then each reply grows by a token a pass."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
@@ -9,12 +10,14 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from interp.edits import Edit
 from interp.layers import FINAL
 from interp.tracing.decoding import Decoded, ReplyRequest, check_finite
 from interp.tracing.kernels import attention
 from interp.tracing.mixers import Heads, KeysAndValues, Recurrence, stacked
 from interp.tracing.packing import position_ids
 from interp.tracing.run import Runner
+from interp.tracing.sampling import Sampling, TokenChooser
 from interp.tracing.tree_path import KeptState
 from interp.tracing.visit import PassEdit, Visit
 
@@ -78,21 +81,25 @@ class _Replies:
 
 
 def decode_on_tree(
-    runner: Runner, batch: Sequence[ReplyRequest], stop_tokens: Collection[int]
+    runner: Runner,
+    batch: Sequence[ReplyRequest],
+    stop_tokens: Collection[int],
+    sampling: Sampling | None,
 ) -> Iterator[Decoded]:
     """Yield each reply as it ends."""
     engine = runner.engine
     device = engine.twin.device
     kept = KeptState()
-    prompts = runner.read([asked.request for asked in batch], [FINAL], kept=kept)
+    prompts = runner.read([asked.prompt.request for asked in batch], [FINAL], kept=kept)
     final = torch.cat([rows[FINAL] for rows in prompts])
     mixer = _Replies(kept, device)
     del kept  # the mixer has its own copy, and both are large
     positions = _last_positions(runner, batch)
     going = [Decoded(index, []) for index in range(len(batch))]
+    choose = TokenChooser(sampling, [asked.seed for asked in batch])
     while True:
         check_finite(final)
-        tokens = runner.logits(final).argmax(-1)
+        tokens = choose(runner.logits(final), [reply.index for reply in going])
         unfinished = []
         for row, (reply, token) in enumerate(zip(going, tokens.tolist(), strict=True)):
             reply.token_ids.append(token)
@@ -108,18 +115,28 @@ def decode_on_tree(
             tokens = tokens[unfinished]
             positions = positions[..., unfinished]
         positions = positions + 1
-        edits = [
-            PassEdit(edit, tokens=torch.tensor([row]), chosen=torch.tensor([0]))
-            for row, reply in enumerate(going)
-            for edit in batch[reply.index].steering
-        ]
+        edits = _step_edits([batch[reply.index].prompt.steering for reply in going])
         visit = Visit(len(going), [FINAL], torch.arange(len(going), device=device), edits)
         inputs = {"input_ids": tokens[None], "position_ids": positions, "use_cache": False}
         final = engine.trace(engine.decoder, {**inputs, "mixer": mixer}, visit)[FINAL]
         mixer.advance()
 
 
+def _step_edits(by_reply: Sequence[Sequence[Edit]]) -> list[PassEdit]:
+    """Each edit once, with all the replies that it acts on, in each reply's order."""
+    rows: dict[tuple[int, Edit], list[int]] = defaultdict(list)
+    for row, edits in enumerate(by_reply):
+        for turn, edit in enumerate(edits):
+            rows[turn, edit].append(row)
+    return [
+        PassEdit(
+            edit, tokens=torch.tensor(edited), chosen=torch.zeros(len(edited), dtype=torch.int64)
+        )
+        for (_, edit), edited in sorted(rows.items(), key=lambda item: item[0][0])
+    ]
+
+
 def _last_positions(runner: Runner, batch: Sequence[ReplyRequest]) -> Tensor:
     """[*axis, 1, reply]. Under M-RoPE, text goes on from the largest position on any axis."""
-    whole = [position_ids(runner.engine, asked.request.prompt) for asked in batch]
+    whole = [position_ids(runner.engine, asked.prompt.request.prompt) for asked in batch]
     return torch.from_numpy(np.stack([np.full(ids.shape[:-1], ids.max()) for ids in whole], -1))

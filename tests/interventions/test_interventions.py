@@ -183,3 +183,26 @@ def test_the_lens_at_the_last_layer_is_the_models_own_prediction(tiny, family):
         assert (
             np.allclose(lens[lens["layer"] == layer]["probability"], expected, atol=1e-5) == equal
         )
+
+
+@pytest.mark.parametrize("family", ["qwen2", "bloom"])
+@pytest.mark.parametrize("layer", [2, "all"])
+def test_projecting_out_matches_plain_hooks(tiny, family, layer):
+    model, example = tiny(family), text_examples()[0]
+    other = VECTOR.roll(1)
+    edit = edits.project_out(torch.stack([VECTOR, other, VECTOR - 2 * other]), layer=layer)
+    basis = torch.linalg.qr(torch.stack([VECTOR, other], 1)).Q
+
+    def change(k, hidden):
+        if layer in (k, "all"):
+            hidden -= hidden @ (basis @ basis.T).to(hidden)
+
+    expected, logits = plain_layers(model, example, change)
+    cache = interp.capture(model, [example], tokens="all", edits=edit)
+    for k in cache.layers:
+        assert error(cache.read("0", k), expected[k]) < 1e-4
+    assert ((cache.read("0", 4) @ VECTOR).abs().max() < 1e-3) == (layer == "all")
+    (replied,) = interp.generate(model, [example], max_new_tokens=2, edits=edit)
+    assert replied.reply.token_ids[0] == logits[-1].argmax()
+    with pytest.raises(interp.InputError, match="width 63"):
+        interp.capture(model, [example], edits=edits.project_out(VECTOR[1:]))

@@ -1,0 +1,44 @@
+"""A prompt as a cache records it: its messages as text, and its group."""
+
+from pathlib import Path
+
+from PIL import Image
+
+from caches import digest
+from interp.cache.records import Message
+from interp.encoding.prompts import Prompt
+
+
+def group_of(prompt: Prompt, messages: list[Message] | None = None) -> str:
+    """Without a group, examples with the same images, or else the same text, share one.
+
+    `messages` are its `stored_messages`, if they are at hand.
+    """
+    if prompt.example.group is not None:
+        return prompt.example.group
+    if prompt.pictures:
+        return pixels_hash(prompt)[:16]
+    return digest(messages or stored_messages(prompt))[:16]
+
+
+def pixels_hash(prompt: Prompt) -> str:
+    return digest(*(picture.digest for picture in prompt.pictures))
+
+
+def stored_messages(prompt: Prompt) -> list[Message]:
+    """The conversation as text. An image leaves its file's name, and none of its path."""
+    example = prompt.example
+    if example.token_ids is not None:
+        return [Message(role="user", content=prompt.text)]
+    messages = []
+    for turn in example.turns:
+        content = ""
+        for part in turn["content"]:
+            if part["type"] == "text":
+                content += part["text"]
+            elif isinstance(part["image"], Image.Image):
+                content += "[image]\n"
+            else:
+                content += f"[image: {Path(part['image']).name}]\n"
+        messages.append(Message(role=turn["role"], content=content))
+    return messages
