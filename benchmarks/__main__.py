@@ -8,7 +8,7 @@ import torch
 import transformers
 import tyro
 
-from benchmarks import capture_jobs, models, other_jobs, peers
+from benchmarks import capture_jobs, models, other_jobs, peers, score_jobs
 from benchmarks.capture_jobs import eight_questions, maze_images, shared, unrelated
 from benchmarks.timing import hardware, product_rate
 
@@ -48,6 +48,14 @@ CAPTURES = {
 WITH_A_MODEL = {
     "heads": ("Logistic heads, 31 layers", "smollm", other_jobs.heads),
     "generation": ("24 replies of 64 tokens", "smollm", other_jobs.generation),
+    "answers": ("Five-shot questions, four answers each", "smollm", score_jobs.five_shot),
+    "letters": (
+        "The same, with the letters A to D as answers",
+        "smollm",
+        partial(score_jobs.five_shot, letters=True),
+    ),
+    "tokens": ("Log-probabilities of every token", "smollm", score_jobs.token_scores),
+    "steering": ("Steering, five strengths at five layers", "smollm", score_jobs.steering),
     "patching": ("Patching sweep, GPT-2", "gpt2", other_jobs.patching),
     "gate": ("One action, exit at layer 8 of 30", "smollm", other_jobs.gated_action),
     "navigator": (

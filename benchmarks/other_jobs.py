@@ -294,7 +294,7 @@ def store(options):
 
 
 def start_up(options):
-    names = [f"experiments.{n}" for n in ("cache", "early_exit", "behaviour", "intervene")]
+    names = [f"experiments.{n}" for n in ("cache", "early_exit", "behaviour", "intervene", "score")]
     names += [f"analyses.{n}" for n in ("similarity", "probe", "report")]
 
     def seconds(*arguments):

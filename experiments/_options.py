@@ -61,3 +61,22 @@ class ModelOptions:
         maze_options = interp.mazes.processor_options(model.architecture.model_type)
         recipe = replace(model.recipe, processor_options=maze_options)
         return interp.Model(recipe, processor=model.processor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerOptions:
+    answers: list[str] | None = None
+    """Answers for every example, in which '{name}' stands for that column. Where two are compared,
+    the right or favoured one comes first."""
+    answers_from: str | None = None
+    """A column that holds each example's own answers, as a list."""
+
+    def given_answers(self) -> str | list[str] | None:
+        if self.answers and self.answers_from:
+            raise InputError("Give --answers or --answers-from, not both.")
+        return self.answers or self.answers_from
+
+    def answer_columns(self) -> list[str]:
+        from interp.inference.choices import labels_in
+
+        return labels_in(self.given_answers() or [])

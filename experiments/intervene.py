@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 import interp
 from experiments._input_options import InputOptions
-from experiments._options import ModelOptions
+from experiments._options import AnswerOptions, ModelOptions
 from interp.cli import run_command, selection, words
 from interp.defaults import IMAGE_MODEL, TEXT_MODEL
 from interp.errors import InputError, listed
@@ -22,33 +22,44 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(InputOptions, ModelOptions):
+class Options(InputOptions, AnswerOptions, ModelOptions):
     """Edit a model's activations and measure what changes, beside a control."""
 
     method: Positional[Literal["patch", "ablate", "erase", "steer", "lens"]] = "patch"
     """patch and ablate sweep over layers and places. erase removes --target with LEACE. steer adds
-    a direction at every step. lens decodes each layer. With --inputs mazes, patch, ablate and lens
-    use a pair of mazes that differ in one cell."""
+    a direction, and scores held-out examples. lens decodes each layer. With --inputs mazes, patch,
+    ablate and lens use a pair of mazes that differ in one cell."""
     example: str | None = None
     """The id to patch from, ablate or decode. By default the first."""
     into: str | None = None
     """patch: the id of its counterfactual. By default the second."""
-    answers: tuple[str, str] | None = None
-    """The example's right answer, then the counterfactual's or a wrong one."""
     over: list[str] | None = None
     """patch, ablate, lens: regions, tokens or spans; or span names and region numbers."""
     layers: list[str] | None = None
-    """Such as 0 8 16. By default five from first to last; for erase and steer one, the middle."""
+    """Such as 0 8 16. By default five from first to last; for erase and steer the middle one."""
     tokens: str | None = None
-    """erase, steer, lens: image, last, all or a span's name."""
+    """erase, steer, lens: the tokens that are read, as image, last, all or a span's name."""
     target: str | None = None
     """erase, steer: the label."""
     classes: tuple[str, ...] = ()
     """steer: the class to steer toward, then the one to steer away from."""
+    vector: Literal["means", "pairs", "component", "probe"] = "means"
+    """steer: the difference of class means; the mean or first component of the differences within
+    groups; or a probe's direction."""
     head: Path | None = None
-    """steer: a saved head, whose unit direction replaces the difference of class means."""
+    """steer: a saved head, whose unit direction is used instead."""
+    test_inputs: list[str] | None = None
+    """steer: the examples to score. By default half of the groups of --inputs are held out."""
     scale: float = 1.0
-    """steer: how many times the direction is added."""
+    """steer: how many times the direction is added for the replies."""
+    scales: list[float] | None = None
+    """steer: the same for the scores. By default -2, -1, 1 and 2 times --scale."""
+    relative: bool = False
+    """steer: scales are shares of the steered tokens' median norm, such as 0.1."""
+    steer_tokens: str = "all"
+    """steer: the tokens that are steered, such as response."""
+    n_random: int = 8
+    """steer: how many random directions are the control. Each costs as much as the vector."""
     n_shown: int = 8
     """erase, steer: how many examples' replies to compare."""
     max_new_tokens: int = 32
@@ -62,8 +73,9 @@ def run(options: Options) -> None:
         (maze,) = interp.mazes.graded(1, size=options.maze_size, seed=options.seed)
         wall, floor, answers = interp.mazes.pair(maze)
         examples = [wall, floor]
-        options = replace(options, answers=options.answers or answers)
+        options = replace(options, answers=options.answers or list(answers))
     else:
+        options = replace(options, label_columns=options.label_columns + options.answer_columns())
         examples = list(options.examples())
     default = IMAGE_MODEL if any(example.images for example in examples) else TEXT_MODEL
     model = options.open_model(default, for_mazes=options.is_mazes)
@@ -115,7 +127,7 @@ def _erase(options: Options, model: Model, examples: Sequence[Example]) -> Resul
         options.target,
         layer=_one_layer(options, model),
         tokens=selection(options.tokens),
-        answers=options.answers,
+        answers=options.given_answers(),
         n_replies=options.n_shown,
         max_new_tokens=options.max_new_tokens,
         seed=options.seed,
@@ -123,36 +135,30 @@ def _erase(options: Options, model: Model, examples: Sequence[Example]) -> Resul
 
 
 def _steer(options: Options, model: Model, examples: Sequence[Example]) -> Result:
-    if options.head:
-        head = interp.Head.load(options.head)
-        toward = options.classes[0] if options.classes else None
-        edit = interp.steer_by_head(model, head, toward, scale=options.scale)
-    elif options.target and len(options.classes) == 2:
-        toward, away = options.classes
-        edit = interp.steer_by_means(
-            model,
-            examples,
-            options.target,
-            toward,
-            away,
-            layer=_one_layer(options, model),
-            tokens=selection(options.tokens),
-            scale=options.scale,
-        )
-    else:
+    if not options.head and not (options.target and len(options.classes) == 2):
         raise InputError("steer needs --target with --classes TOWARD AWAY, or else --head.")
-    return interp.compare_steering(
+    test = None
+    if options.test_inputs:
+        test = list(replace(options, inputs=options.test_inputs).examples())
+    return interp.steering_study(
         model,
-        examples[: options.n_shown],
-        edit,
-        answers=options.answers,
+        examples,
+        options.target,
+        options.classes,
+        head=interp.Head.load(options.head) if options.head else None,
+        method=options.vector,
+        layers=words(options.layers),
+        tokens=selection(options.tokens),
+        test=test,
+        answers=options.given_answers(),
+        scale=options.scale,
+        scales=options.scales,
+        relative=options.relative,
+        steer_tokens=selection(options.steer_tokens) or "all",
+        n_random=options.n_random,
+        n_replies=options.n_shown,
         max_new_tokens=options.max_new_tokens,
         seed=options.seed,
-        options={
-            "scale": options.scale,
-            "target": head.target if options.head else options.target,
-            "classes": options.classes,
-        },
     )
 
 
@@ -166,7 +172,7 @@ def _example(examples: Sequence[Example], id: str | None, *, default: int) -> Ex
     return examples[ids.index(id)]
 
 
-def _answers(options: Options) -> tuple[str, str]:
+def _answers(options: Options) -> list[str]:
     if not options.answers:
         raise InputError(f"{options.method} needs --answers, two words whose logits are compared.")
     return options.answers

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesVi
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
-from interp.errors import InputError
+from interp.errors import InputError, listed
 from interp.layers import as_slice, stored_tokens
 
 _Parameters = ParamSpec("_Parameters")
@@ -96,6 +96,10 @@ def whole_from(least: int) -> Rule:
     return Rule(f"a whole number from {least}", lambda v: WHOLE.accepts(v) and v >= least)
 
 
+def one_of(*names: str) -> Rule:
+    return Rule(f"one of {listed(names)}", lambda v: isinstance(v, str) and v in names)
+
+
 def list_of(rule: Rule, wanted: str, *, n: int | None = None) -> Rule:
     def accepts(value: object) -> bool:
         if not isinstance(value, list | tuple):
@@ -165,7 +169,8 @@ _ANSWER_LIST = Rule(
     lambda v: v and list_of(_ANSWER, "").accepts(v),
     takes_sets=False,
 )
-ANSWERS = _ANSWER_LIST | TEXT.called("the name of a label that holds them")
+LABEL_OF_ANSWERS = TEXT.called("the name of a label that holds them")
+ANSWERS = _ANSWER_LIST | LABEL_OF_ANSWERS
 _EDITS = EDIT | list_of(EDIT, "a list of them")
 
 RULES = {
@@ -189,6 +194,7 @@ RULES = {
     "max_new_tokens": COUNT,
     "maze": MAZE,
     "model": of_class("Model", "what interp.load_model returns"),
+    "n_random": INDEX,
     "out": PATH,
     "over": TEXT | list_of(TEXT | INDEX, "a flat list of span names and region numbers"),
     "overwrite": SWITCH,
@@ -196,8 +202,10 @@ RULES = {
     "pool": TEXT.called("a pool's name, such as 'mean'"),
     "progress": SWITCH,
     "regions": REGION_NUMBERS,
+    "relative": SWITCH,
     "right": TEXT.called("a label's name"),
     "scale": NUMBER,
+    "scales": list_of(NUMBER, "a list of numbers"),
     "seed": INDEX,
     "site": TEXT.called("a site's name, such as 'residual'"),
     "target": TEXT.called("a label's name"),

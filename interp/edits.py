@@ -221,7 +221,9 @@ def erase(
     left = eraser.proj_left
     right = eraser.proj_right
     mean_part = 0.0 if eraser.bias is None else left @ (right @ eraser.bias)
-    change = Affine(keep=1.0, offset=_offset(mean_part), left=_finite(left), right=_finite(right))
+    change = Affine(
+        keep=1.0, offset=_offset(mean_part), left=finite_tensor(left), right=finite_tensor(right)
+    )
     return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
 
 
@@ -238,11 +240,11 @@ def project_out(
 
     At "all" layers, no block is given it and none leaves it in the stream.
     """
-    directions = torch.atleast_2d(_finite(direction)).flatten(1)
+    directions = torch.atleast_2d(finite_tensor(direction)).flatten(1)
     if not directions.norm(dim=1).all():
         raise InputError("A direction of length 0 cannot be projected out.")
     units = F.normalize(directions.double(), dim=1).numpy()
-    basis = _finite(orth(units.T, rcond=1e-5)).contiguous()
+    basis = finite_tensor(orth(units.T, rcond=1e-5)).contiguous()
     change = Affine(keep=1.0, offset=_offset(0.0), left=basis, right=basis.T.contiguous())
     return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
 
@@ -259,7 +261,7 @@ def _rotation(width: int, seed: int, device: torch.device) -> Float[Tensor, "wid
     return torch.as_tensor(q * r.diagonal().sign(), device=device)
 
 
-def _finite(values: ArrayLike | Tensor) -> Float[Tensor, "..."]:
+def finite_tensor(values: ArrayLike | Tensor) -> Float[Tensor, "..."]:
     tensor = torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True)
     if not tensor.isfinite().all():
         raise InputError("An edit takes finite values, but these have NaN or infinity.")
@@ -268,7 +270,7 @@ def _finite(values: ArrayLike | Tensor) -> Float[Tensor, "..."]:
 
 def _offset(values: ArrayLike | Tensor) -> Float[Tensor, "..."]:
     """One row is the same as [width] and as [1, width]."""
-    tensor = _finite(values)
+    tensor = finite_tensor(values)
     return tensor[0] if tensor.ndim == 2 and len(tensor) == 1 else tensor
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 VERSION = 2
 _JSON_FIELDS = ("classes", "temperature", "penalty", "source")
+_TENSOR_FIELDS = ("weight", "bias", "seen_rows", "seen_groups")
 Class = str | int | float | bool
 Classes = Sequence[Class]
 """In the order of a head's outputs."""
@@ -41,6 +42,8 @@ class LinearHead:
     """Where its training rows came from."""
     seen_rows: Int64[Tensor, " row"] | None = field(default=None, repr=False)
     """The ids of the rows that it was trained or tuned on. Format 1 has none."""
+    seen_groups: Int64[Tensor, " key"] | None = field(default=None, repr=False)
+    """The same for their groups."""
 
     def __call__(self, x: Float[Tensor, "*row d"]) -> Float[Tensor, "*row output"]:
         """Class probabilities, or a regression's one column of values. Rows may have a shape."""
@@ -93,9 +96,8 @@ class LinearHead:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write head.safetensors and head.json."""
-        tensors = {"weight": self.weight.contiguous(), "bias": self.bias.contiguous()}
-        if self.seen_rows is not None:
-            tensors["seen_rows"] = self.seen_rows
+        values = {name: getattr(self, name) for name in _TENSOR_FIELDS}
+        tensors = {name: x.contiguous() for name, x in values.items() if x is not None}
         fields = {name: getattr(self, name) for name in _JSON_FIELDS}
         with staged(folder) as place:
             (place / "head.safetensors").write_bytes(save(tensors))

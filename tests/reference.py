@@ -59,6 +59,36 @@ def plain_layers(model, example, change=None):
     return {**found, "final": output.hidden_states[-1][0].float().cpu()}, output.logits[0].cpu()
 
 
+@torch.no_grad()
+def plain_logprobs(model, example, new_ids=(), layer=None, change=None):
+    """The ids of the prompt and of `new_ids` after it, and log-probabilities [token, vocabulary].
+
+    `change(hidden)` edits the stream before one block in place.
+    """
+    inputs = dict(plain_inputs(model, example))
+    new = torch.tensor([new_ids], dtype=torch.int64, device=model.device)
+    for name in inputs:
+        if name.endswith(("input_ids", "token_type_ids")) or name == "attention_mask":
+            filler = {"input_ids": new, "attention_mask": torch.ones_like(new)}.get(name, 0 * new)
+            inputs[name] = torch.cat([inputs[name], filler], 1)
+
+    def hook(_, args):
+        if change:
+            change(args[0][0])
+
+    with plain_blocks(model)[layer or 0].register_forward_pre_hook(hook):
+        logits = model.loaded()(**inputs).logits[0]
+    return inputs["input_ids"][0].cpu(), logits.double().log_softmax(-1).cpu()
+
+
+def plain_answer(model, example, answer_ids, layer=None, change=None):
+    """The summed log-probability of an answer."""
+    _, logprobs = plain_logprobs(model, example, answer_ids, layer, change)
+    return float(
+        logprobs[-len(answer_ids) - 1 : -1][range(len(answer_ids)), list(answer_ids)].sum()
+    )
+
+
 def error(got, expected):
     """The worst relative error of any row."""
     assert got.shape == expected.shape

@@ -18,31 +18,36 @@ WRONG_FOR = {
     "model": [5, TENSOR],
     "example source into": [["Hi"], {"prompt": "Hi"}],
     "examples": [None, 5, b"a.csv"],
-    "cache other calibration run": [TENSOR, [1, 2]],
+    "test": [5, b"a.csv"],
+    "vectors labels": [TENSOR, {1: "up"}],
+    "temperature top_p": [-1, "0.7"],
+    "scales": [2, ["2"]],
+    "method": ["typo", 5],
+    "cache other calibration run fitted_on": [TENSOR, [1, 2]],
     "layer": ["last", 1.5, [1, 2], -1],
     "layers": ["all", [1.5], slice(0, 2)],
-    "tokens": [1.5, [[0, 1], [2, 3]], ["last"], [True, False], slice(None, None, -1)],
+    "tokens steer_tokens": [1.5, [[0, 1], [2, 3]], ["last"], [True, False], slice(None, None, -1)],
     "regions": ["bus", [0.5, "a"]],
     "over": [[[0, 1]], 0.5],
-    "answers": ["AB", {"A", "B"}, ["A"], ["A", "B", "C"], ["A", ""], ["A", 1.5]],
+    "answers": [{"A", "B"}, [], ["A", ""], ["A", 1.5]],
     "id": [1.5, ["0"]],
     "pair_by site pool target label by task kind column title x y legend reply answer experiment "
-    "text name revision ray_address command dtype": [5, b"a"],
+    "text name revision ray_address command dtype right prefix": [5, b"a"],
     "edit edits eraser head policy probes figure image maze processor device_map": [TENSOR],
     "toward away of": [["a", "b"], {}],
     "scale": ["2", float("nan")],
     "seed random_seed": [1.5, [1]],
     "top max_new_tokens batch_size workers max_image_tokens n_rows n_columns size n_mazes "
-    "max_rows": [0, 2.5, "3"],
-    "n_replies n_images index region": [-1, "a"],
+    "max_rows top_k n": [0, 2.5, "3"],
+    "n_random n_replies n_images index region": [-1, "a"],
     "risk confidence": [0, 5, 95, "0.05"],
     "shares": [0, [0.8, 0.2]],
     "split": [5, 0.2, (0.6, 0.2, 0.2)],
     "penalties": [0.1, [-1.0], ["strong"]],
     "progress overwrite controls transfer strict any_of baselines keep_warm thinking signed axes "
-    "finished trust_remote_code": ["no", 0.5],
+    "relative finished trust_remote_code": ["no", 0.5],
     "folder out path stem replies": [5, ""],
-    "vector values value token_boxes region_boxes": ["up", [["a"]], None],
+    "direction vector values value token_boxes region_boxes": ["up", [["a"]], None],
     "curves curve table": ["similarity.csv", TENSOR],
     "beside contrasts processor_options options n_states": [["a"], "{}"],
     "which classes conditions inputs prompts mazes episodes layouts": [5, [None]],
@@ -54,7 +59,10 @@ WRONG = {name: values for names, values in WRONG_FOR.items() for name in names.s
 FUNCTIONS = [
     *(name for name in interp.__all__ if inspect.isfunction(getattr(interp, name))),
     "Predictor",
-    *(f"edits.{name}" for name in ("add", "patch", "ablate", "erase", "random_like")),
+    *(
+        f"edits.{name}"
+        for name in ("add", "patch", "ablate", "erase", "project_out", "random_like")
+    ),
     *(f"figures.{name}" for name in interp.figures.__all__ if name != "five_layers"),
     "geometry.area_weights",
     "geometry.grid_boxes",
@@ -65,7 +73,7 @@ FUNCTIONS = [
     "EarlyExit.load",
 ]
 METHODS = {
-    "Cache": "at batches example image read read_layer region_boxes regions row_spec select split "
+    "Cache": "add_labels at batches example image read read_layer region_boxes regions row_spec select split "
     "table token_boxes vectors",
     "Head": "predict direction save outputs score",
     "EarlyExit": "save",
@@ -108,9 +116,12 @@ def right(tiny):
         **dict.fromkeys(["layer", "toward", "region", "n_rows", "n_columns"], 1),
         **dict.fromkeys(["id", "site", "target", "y", "legend", "reply", "text"], "odd"),
         **dict.fromkeys(["folder", "out", "path", "stem"], "never-written"),
-        **dict.fromkeys(["vector", "values", "regions", "token_boxes"], np.ones((1, 4))),
-        **dict.fromkeys(["curves", "curve", "table"], table),
+        **dict.fromkeys(
+            ["direction", "vector", "values", "regions", "token_boxes"], np.ones((1, 4))
+        ),
+        **dict.fromkeys(["curves", "curve", "table", "labels"], table),
         "away": 0,
+        "vectors": {1: np.ones(64)},
         "x": "odd",
         "answers": ["A", "B"],
         "box": (0, 0, 1, 1),
@@ -146,6 +157,12 @@ def test_each_wrong_argument_is_named(name, right, tmp_path, monkeypatch):
                 args, kwargs = [value], {}
             with pytest.raises(interp.InputError, match=rf"\b{re.escape(parameter.name)}\b"):
                 function(*owner, *args, **kwargs)
+
+
+@pytest.mark.parametrize("answers", [["A"], ["A", "B", "C"], "AB"])
+def test_a_difference_takes_two_answers(tiny, answers):
+    with pytest.raises(interp.InputError, match="answers"):
+        interp.logit_difference(tiny("qwen2"), ["Hi"], answers)
 
 
 def test_a_pool_that_the_cache_cannot_give_is_refused(tiny):

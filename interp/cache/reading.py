@@ -3,11 +3,12 @@
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -25,12 +26,16 @@ from interp.arguments import (
     INDEX,
     NOTHING,
     POSITIVE,
+    TABLE,
     TEXT,
     checked,
     list_of,
+    of_class,
 )
+from interp.cache.added_labels import AddedLabels, OfExample, read_added, rows_key, store_added
 from interp.cache.batches import Rows, shuffled_batches
 from interp.cache.groups import joined_groups
+from interp.cache.new_labels import new_labels
 from interp.cache.records import Record, parse_record
 from interp.cache.stored_rows import StoredRows
 from interp.cache.transformer_lens import activation_cache
@@ -45,8 +50,33 @@ if TYPE_CHECKING:
     from transformer_lens import ActivationCache
 
 _BATCHES_IN_MEMORY = 16
-_RECORDS: WeakKeyDictionary[Store, list[Record]] = WeakKeyDictionary()
+_LABELS = TABLE | of_class("Series", "a Series") | of_class("Scores", "what interp.score returns")
+
+
+class _HasTable(Protocol):
+    @property
+    def table(self) -> pd.DataFrame: ...
+
+
+@dataclass(frozen=True)
+class _Records:
+    """Those of a whole store."""
+
+    as_captured: dict[str, Record]
+    added: AddedLabels
+    labelled: list[Record]
+
+
+_RECORDS: WeakKeyDictionary[Store, _Records] = WeakKeyDictionary()
 """Parsed once for all the caches on one store."""
+
+
+def _records(store: Store) -> _Records:
+    if store not in _RECORDS:
+        records = [parse_record(line, store.manifest) for line in store.records()]
+        added = read_added(store.folder, records, digest(store.manifest.identity))
+        _RECORDS[store] = _Records({r.id: r for r in records}, added, [*map(added.on, records)])
+    return _RECORDS[store]
 
 
 @checked(folder=CACHE_OR_FOLDER)
@@ -120,7 +150,8 @@ class Cache:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of its examples, their labels and their rows. Adding layers leaves it as it is."""
+        """A hash of its examples, their labels and their rows. Additions leave it as it is."""
+        records = _records(self.store)
         examples = [
             (
                 r.id,
@@ -131,19 +162,50 @@ class Cache:
                 r.regions,
                 *r.keys(self.stack),
             )
-            for r in self.examples
+            for r in (records.as_captured[record.id] for record in self.examples)
         ]
-        return digest(self.store.manifest.identity, examples)
+        replacements = [records.added.n_replacements] if records.added.n_replacements else []
+        return digest(self.store.manifest.identity, examples, *replacements)
 
     @cached_property
     def examples(self) -> list[Record]:
         """The stored records, in input order."""
         if self._records is not None:
             return self._records
-        if self.store not in _RECORDS:
-            manifest = self.store.manifest
-            _RECORDS[self.store] = [parse_record(line, manifest) for line in self.store.records()]
-        return list(_RECORDS[self.store])
+        return list(_records(self.store).labelled)
+
+    @checked(labels=_LABELS, prefix=TEXT)
+    def add_labels(
+        self, labels: pd.DataFrame | pd.Series | _HasTable, *, prefix: str = ""
+    ) -> "Cache":
+        """Store more labels in the cache's folder, and return the cache.
+
+        `labels` is a table with the column `id`, a named Series by id, or scores. Those of answers
+        give `prediction`, `prediction_logprob`, `confidence`, `correct` and `right_logprob`. Those
+        of tokens label each stored token, and give examples `mean_logprob` and the like. Each name
+        gets `prefix` in front. The labels last until their example's rows are replaced.
+        """
+        as_captured = _records(self.store).as_captured
+        records = {record.id: as_captured[record.id] for record in self.examples}
+        table = labels if isinstance(labels, pd.DataFrame | pd.Series) else labels.table
+        has_token_rows = self.stack == "decoder" and self.settings["pool"] in (None, "last")
+        new = new_labels(table, records, self.table if has_token_rows else None, prefix)
+        identity = digest(self.store.manifest.identity)
+        by_id = {
+            id: OfExample(
+                rows=rows_key(records[id], identity),
+                labels=values,
+                token_labels=new.token_labels.get(id, {}),
+            )
+            for id, values in new.labels.items()
+        }
+        store_added(self.folder, _records(Store(self.folder)).as_captured.values(), identity, by_id)
+        del _RECORDS[self.store]
+        labelled = {record.id: record for record in _records(self.store).labelled}
+        self._records = [labelled[id] for id in records]
+        for name in ("examples", "fingerprint", "_by_id", "_rows"):
+            vars(self).pop(name, None)
+        return self
 
     @checked()
     def example(self, id: str) -> Record:

@@ -6,14 +6,16 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.metadata import version
 from math import prod
 
 from tqdm.auto import tqdm
 
-from caches import CacheError, Inventory, Manifest, Transaction
+from caches import CacheError, Inventory, Manifest, Transaction, digest
 from caches.manifest import MANIFEST, SHARDS, Info, Run, Settings
 from caches.shards import shard_paths
+from interp.cache.added_labels import LABELS, store_added
 from interp.capturing.contents import Contents, Task
 from interp.capturing.filling import Destination, Progress, annotating, sharing_order
 from interp.capturing.previous import Previous, loss, orphaned_records, previous_cache
@@ -52,9 +54,11 @@ class Update:
         n_bytes += _PREVIEW_BYTES * len(self.survey.pictures.keys() & annotations)
         _check_space(transaction, n_bytes + transaction.n_bytes_to_copy(inventory, needs))
         self._compute(transaction, tasks, annotations, n_bytes)
-        return transaction.finish(
-            needs, lambda shards: self._manifest(transaction, contents, shards)
-        )
+        if not transaction.finish(needs, partial(self._manifest, transaction, contents)):
+            return False
+        if (transaction.folder / LABELS).exists():  # those of rows that are gone go too
+            store_added(transaction.folder, self.survey.records, digest(transaction.identity), {})
+        return True
 
     def _replaceable_cache(self, transaction: Transaction, contents: Contents) -> Previous | None:
         """The folder's cache as it is now. Without overwrite, it must lose nothing by this run."""
@@ -115,8 +119,7 @@ class Update:
         # Asked again, since other parts may have finished another cache in the meantime.
         previous = self._replaceable_cache(transaction, contents)
         records = b"".join(record.to_line() for record in self.survey.records)
-        token_ids = sorted(self.survey.token_ids)
-        vocabulary = dict(zip(token_ids, self.encoder.token_texts(token_ids), strict=True))
+        vocabulary = self.encoder.texts_by_id(self.survey.token_ids)
         return Manifest(
             settings=Settings(
                 **transaction.identity,

@@ -144,6 +144,10 @@ class Encoder:
         prefix, *texts = tokenizer.batch_decode(sequences, clean_up_tokenization_spaces=False)
         return [text.removeprefix(prefix) for text in texts]
 
+    def texts_by_id(self, ids: Iterable[int]) -> dict[int, str]:
+        distinct = sorted(set(ids))
+        return dict(zip(distinct, self.token_texts(distinct), strict=True))
+
     def _render(self, example: Example) -> _Rendered:
         model = self.model
         with about(example.title):
@@ -185,7 +189,7 @@ class Encoder:
             elif rendered.pictures and not rendered.layouts:
                 text_ids = self._processed_ids(rendered)
             else:
-                self._check_known(rendered.text, text_ids)
+                self.check_known(rendered.text, text_ids)
             prompt_ids = self._with_bos(text_ids, example.bos)
             ids = np.array([*prompt_ids, *self._reply_ids(example)], dtype=np.int64)
             self.check_length(len(ids))
@@ -215,9 +219,9 @@ class Encoder:
             raise InputError(f"The model's processor refuses it: {first_line(error)}.") from None
         return list(processed["input_ids"][0].tolist())
 
-    def _check_known(self, text: str, ids: list[int]) -> None:
+    def check_known(self, text: str, ids: list[int]) -> None:
         """Some tokenizers have one token for all the text that they have no tokens for."""
-        if self._unknown_id is None or self._unknown_id not in ids[1:]:
+        if self._unknown_id is None or self._unknown_id not in ids:
             return
         tokenizer = self.model.tokenizer
         has_other_use = self._unknown_id in (tokenizer.bos_token_id, tokenizer.eos_token_id)

@@ -1,6 +1,7 @@
 from .curves import cosines as cosines
 from .curves import probe as probe
 from .curves import similarity as similarity
+from .doses import steering as steering
 from .files import save as save
 from .maps import effects as effects
 from .maps import five_layers as five_layers

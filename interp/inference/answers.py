@@ -1,108 +1,131 @@
-"""Which of two answers a model prefers, by the logits of their first tokens."""
+"""The log-probability of each of a prompt's answers."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cache, partial
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
-from jaxtyping import Float
-from torch import Tensor
+from scipy.special import softmax
 
-from interp.arguments import checked
-from interp.edits import Edits, check_ids
+from interp.arguments import ANSWERS, checked
+from interp.capturing.groups import group_of
+from interp.edits import Edits
 from interp.encoding.encoder import Encoder
-from interp.errors import InputError, about
-from interp.inference.spellings import Answer, Spelling, likeliest_spellings, possible_spellings
+from interp.inference.accuracy import accuracy_note, accuracy_table
+from interp.inference.branches import answer, likeliest_spellings
+from interp.inference.choices import Answers, labels_in, right_answers
+from interp.inference.noted import NotedTable
+from interp.inference.saved_windows import Arrays
+from interp.inference.spellings import Question, cautions, make_questions
+from interp.inference.windows import Work, in_windows
 from interp.inputs import Inputs, read_examples
-from interp.layers import FINAL
 from interp.models.model import Model
-from interp.tracing.requests import make_requests
 from interp.tracing.run import Runner
+from probes.intervals import Interval
 
 
-@dataclass(frozen=True)
-class Compared:
-    """The first token of each of two answers."""
+@checked(answers=ANSWERS)
+def answer_logprobs(
+    model: Model,
+    examples: Inputs,
+    answers: Answers,
+    *,
+    right: str | None = None,
+    edits: Edits = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """A line for each answer to each example, with the summed log-probability of its tokens.
 
-    token_ids: tuple[int, int]
-    texts: tuple[str, str]
-    is_cut: bool
-    """Whether either answer has more tokens than its first."""
+    `answers` is a list for all examples, in which "{name}" stands for a label, or the name of a
+    label that holds each example's own. The columns are `id`, `group`, `answer`, `logprob`,
+    `share` (of the probability of that example's answers), `tokens` and `token_ids`.
 
-    def __str__(self) -> str:
-        first, second = self.texts
-        words = f"{first!r} minus {second!r}"
-        return f"{words} (the answers' first tokens)" if self.is_cut else words
-
-
-class _Shared(dict[str, tuple[str, str]]):
-    """pandas copies a Series' attrs for every slice of it, which would take quadratic time."""
-
-    def __deepcopy__(self, memo: object) -> "_Shared":
-        return self
-
-
-class _Differences(pd.Series):
-    """A Series that says, when it is printed, which tokens were compared."""
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()}\n{self.attrs['note']}"
-
-
-@checked()
-def logit_difference(
-    model: Model, examples: Inputs, answers: Sequence[Answer], *, edits: Edits = None
-) -> pd.Series:
-    """For each example, the next-token logit of the first answer minus that of the second.
+    `right` names a label with the right answer's text, its number from 0 or its letter. That adds
+    the column `right`, and `.attrs["accuracy"]`: its `value`, `low` and `high`.
 
     An answer that starts with a space, or is given as token ids, is taken as it is. Otherwise the
-    answers have a space before them if the unedited model finds them likelier so. The result
-    prints the tokens that were compared, and has each example's in `.attrs["tokens"]`.
+    answers have a space before them if the unedited model finds them likelier so. Edits on the
+    tokens "all" or "response" also act on the answers.
     """
-    given = read_examples(examples)
-    check_ids(edits, {example.id for example in given})
+    given = read_examples(examples, label_columns=labels_in(answers))
     encoder = Encoder(model)
-    requests = list(make_requests(encoder, given, tokens="last", edits=edits))
-    prompts = [request.prompt for request in requests]
-    candidates = [possible_spellings(encoder, prompt, answers) for prompt in prompts]
-    runner = Runner(encoder)
-    compared = []
-    for example, scores in zip(
-        given, likeliest_spellings(runner, prompts, candidates), strict=True
-    ):
-        with about(example.title):
-            compared.append(first_tokens(encoder, scores))
-    values = [
-        float(logit_differences(runner, rows[FINAL], tokens))
-        for rows, tokens in zip(runner.read(requests, [FINAL]), compared, strict=True)
+    questions = make_questions(encoder, given, answers, edits)
+    return answers_table(encoder, questions, right, progress=progress)
+
+
+def answers_table(
+    encoder: Encoder,
+    questions: Sequence[Question],
+    right: str | None,
+    *,
+    progress: bool,
+    folder: Path | None = None,
+) -> pd.DataFrame:
+    """That of `answer_logprobs`. With a `folder` it resumes."""
+    examples = [question.prompt.example for question in questions]
+    rights = right_answers(examples, [q.answers for q in questions], right) if right else None
+    runner = cache(partial(Runner, encoder))  # a run that is finished already loads no weights
+    scores = in_windows(
+        encoder.model,
+        questions,
+        work_of,
+        lambda window: _scores(runner(), window),
+        title="Scoring",
+        progress=progress,
+        folder=folder,
+    )
+    table = _table(encoder, questions, scores)
+    notes = list(cautions(questions))
+    if rights:
+        pairs = zip(questions, rights.places, strict=True)
+        table["right"] = [n in places for q, places in pairs for n in range(len(q.answers))]
+        accuracies = accuracy_table(table)
+        table.attrs["accuracy"] = Interval(*accuracies.loc[0, ["accuracy", "low", "high"]])
+        notes += [accuracy_note(accuracies), f"The label {right!r} is read as {rights.reading}."]
+    table.attrs["note"] = "\n".join(notes)
+    return table
+
+
+def work_of(question: Question) -> Work:
+    n_rows = sum(len(tokens) for spelling in question.spellings for tokens in spelling)
+    steering = [edit.effect for edit in question.prompt.steering]
+    return Work(question.prompt.request, n_rows, [question.spellings, steering])
+
+
+def _scores(runner: Runner, questions: Sequence[Question]) -> list[Arrays]:
+    if any(question.prompt.is_edited for question in questions):
+        spellings = likeliest_spellings(runner, questions)
+        spelt = [question.spelt(n) for question, n in zip(questions, spellings, strict=True)]
+        logprobs = [values[0] for values in answer(runner, spelt, edited=True).logprobs]
+    else:
+        answered = answer(runner, questions, edited=False)
+        spellings = answered.spellings
+        logprobs = [values[n] for values, n in zip(answered.logprobs, spellings, strict=True)]
+    return [
+        {"spelling": np.array([spelling]), "logprob": values}
+        for spelling, values in zip(spellings, logprobs, strict=True)
     ]
-    ids = [example.id for example in given]
-    counts = [f"{tokens} in {n:,} of {len(ids):,}" for tokens, n in Counter(compared).most_common()]
-    differences = _Differences(values, ids, name="logit_difference")
-    differences.attrs["tokens"] = _Shared(zip(ids, [c.texts for c in compared], strict=True))
-    differences.attrs["note"] = f"Compared {', '.join(counts)}."
-    return differences
 
 
-def first_tokens(encoder: Encoder, scores: Mapping[Spelling, float]) -> Compared:
-    """Those of the likeliest spelling."""
-    first, second = max(scores, key=scores.__getitem__)
-    first_text, second_text = encoder.token_texts([first[0], second[0]])
-    if first[0] == second[0]:
-        raise InputError(
-            f"Both answers begin with the token {first_text!r}, as the model would write them. "
-            "Move what they share to the end of the prompt, or to a prefill."
-        )
-    is_cut = len(first) > 1 or len(second) > 1
-    return Compared((first[0], second[0]), (first_text, second_text), is_cut)
-
-
-def logit_differences(
-    runner: Runner, final: Float[Tensor, "row width"], compared: Compared
-) -> Float[Tensor, " row"]:
-    """The first token's logit minus the second's, from normed states."""
-    logits = runner.logits(final, compared.token_ids).cpu()
-    if not logits.isfinite().all():
-        raise InputError("The logits are not finite. Use float32 or bfloat16.")
-    first, second = logits.unbind(1)
-    return first - second
+def _table(encoder: Encoder, questions: Sequence[Question], scores: Sequence[Arrays]) -> NotedTable:
+    pairs = zip(questions, scores, strict=True)
+    token_ids = [ids for q, arrays in pairs for ids in q.spellings[arrays["spelling"].item()]]
+    text_of = encoder.texts_by_id(id for ids in token_ids for id in ids)
+    tokens = [tuple(text_of[id] for id in ids) for ids in token_ids]
+    given = (answer for question in questions for answer in question.answers)
+    n_answers = [len(question.answers) for question in questions]
+    return NotedTable(
+        {
+            "id": np.repeat([q.prompt.example.id for q in questions], n_answers),
+            "group": np.repeat([group_of(q.prompt.request.prompt) for q in questions], n_answers),
+            "answer": [
+                answer if isinstance(answer, str) else "".join(texts)
+                for answer, texts in zip(given, tokens, strict=True)
+            ],
+            "logprob": np.concatenate([arrays["logprob"] for arrays in scores]),
+            "share": np.concatenate([softmax(arrays["logprob"]) for arrays in scores]),
+            "tokens": tokens,
+            "token_ids": token_ids,
+        }
+    )

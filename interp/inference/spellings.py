@@ -1,38 +1,50 @@
 """Which tokens an answer is: with a space before it or without, as the model would write it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
+from interp.edits import Edits, check_ids
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Prompt
 from interp.errors import InputError, about
-from interp.layers import FINAL
-from interp.tracing.requests import Request
-from interp.tracing.run import Runner
+from interp.examples import Example
+from interp.inference.choices import Answer, Answers, answers_of
+from interp.tracing.continuations import OpenPrompt, open_prompts
 
-Answer = str | int | Sequence[int]
-"""Text, or token ids."""
 TokenIds = tuple[int, ...]
 Spelling = tuple[TokenIds, ...]
 """The tokens of each answer."""
-_CONTEXT_CHARACTERS = 200
-_PROMPTS_AT_ONCE = 1024
+_CONTEXT_CHARACTERS = 64
 
 
-def possible_spellings(
-    encoder: Encoder, prompt: Prompt, answers: Sequence[Answer]
-) -> list[Spelling]:
-    """Without and with a space. Token ids, and text that starts with a space, are as given."""
-    with about(prompt.example.title):
-        check_open(encoder, prompt)
-        spellings = [
-            tuple(_token_ids(encoder, prompt, answer, space) for answer in answers)
-            for space in ("", " ")
-        ]
-    return list(dict.fromkeys(spellings))
+@dataclass(frozen=True, eq=False)
+class Question:
+    prompt: OpenPrompt
+    answers: Sequence[Answer]
+    spellings: Sequence[Spelling]
+    """Without a space before the answers and with one, unless those are the same."""
+
+    def spelt(self, index: int) -> "Question":
+        return replace(self, spellings=[self.spellings[index]])
+
+
+def make_questions(
+    encoder: Encoder, examples: Sequence[Example], answers: Answers, edits: Edits = None
+) -> list[Question]:
+    check_ids(edits, {example.id for example in examples})
+    speller = _Speller(encoder)
+    questions = []
+    for prompt in open_prompts(encoder, examples, edits):
+        with about(prompt.example.title):
+            check_open(encoder, prompt.request.prompt)
+            its_answers = answers_of(prompt.example, answers)
+            spellings = speller.spellings(prompt.request.prompt, its_answers)
+            longest = max(len(tokens) for spelling in spellings for tokens in spelling)
+            encoder.check_length(len(prompt.request.prompt.ids) + longest - 1)
+        questions.append(Question(prompt, its_answers, spellings))
+    return questions
 
 
 def check_open(encoder: Encoder, prompt: Prompt) -> None:
@@ -49,62 +61,62 @@ def check_open(encoder: Encoder, prompt: Prompt) -> None:
         )
 
 
-def likeliest_spellings(
-    runner: Runner, prompts: Sequence[Prompt], candidates: Sequence[Sequence[Spelling]]
-) -> list[dict[Spelling, float]]:
-    """For each prompt, the log of each spelling's total probability under the unedited model.
-
-    A spelling that has no rival gets 0, without a pass.
-    """
-    scores = [dict.fromkeys(spellings, 0.0) for spellings in candidates]
-    undecided = [index for index, spellings in enumerate(candidates) if len(spellings) > 1]
-    for start in range(0, len(undecided), _PROMPTS_AT_ONCE):
-        asked = {
-            index: {answer for spelling in candidates[index] for answer in spelling}
-            for index in undecided[start : start + _PROMPTS_AT_ONCE]
-        }
-        logprobs = _logprobs(runner, prompts, asked)
-        for index in asked:
-            for spelling in candidates[index]:
-                parts = [logprobs[index, answer] for answer in spelling]
-                scores[index][spelling] = float(np.logaddexp.reduce(parts))
-    return scores
+def cautions(questions: Sequence[Question]) -> Iterator[str]:
+    """Sentences on prompts after which every answer is unlikely for a reason of spelling."""
+    n_spaces = sum(_ending(q.prompt.request.prompt).endswith(" ") for q in questions)
+    if n_spaces:
+        yield (
+            f"{n_spaces:,} of {len(questions):,} prompts end with a space. Most models write that "
+            "as part of the next word, and find words unlikely after it: consider removing it."
+        )
 
 
-def _logprobs(
-    runner: Runner, prompts: Sequence[Prompt], asked: dict[int, set[TokenIds]]
-) -> dict[tuple[int, TokenIds], float]:
-    """The summed log-probability of each answer to each prompt, by the prompt's number."""
-    # An answer's last token need not run, so answers of one token all share one request.
-    runs = sorted({(index, answer[:-1]) for index, answers in asked.items() for answer in answers})
-    requests = []
-    for index, begun in runs:
-        prompt = prompts[index]
-        ids = np.concatenate([prompt.ids, np.array(begun, np.int64)])
-        with about(prompt.example.title):
-            runner.encoder.check_length(len(ids))
-        requests.append(Request(replace(prompt, ids=ids), np.arange(len(prompt.ids) - 1, len(ids))))
-    logprobs = {}
-    for (index, begun), rows in zip(runs, runner.read(requests, [FINAL]), strict=True):
-        by_step = runner.logits(rows[FINAL]).log_softmax(-1)
-        for answer in asked[index]:
-            if answer[:-1] == begun:
-                steps = by_step[torch.arange(len(answer)), list(answer)]
-                logprobs[index, answer] = float(steps.sum())
-    return logprobs
+def _ending(prompt: Prompt) -> str:
+    reply = prompt.example.reply
+    text = prompt.text + reply.text if reply else prompt.text
+    return text[-_CONTEXT_CHARACTERS:]
 
 
-def _token_ids(encoder: Encoder, prompt: Prompt, answer: Answer, space: str) -> TokenIds:
-    if not isinstance(answer, str):
-        ids = tuple(np.reshape(answer, -1).tolist())
-        encoder.check_token_ids(ids)
-        return ids
-    text = answer if answer[0].isspace() else space + answer
-    tokenizer = encoder.model.tokenizer
-    # The prompt's tokens are fixed. An answer that would merge with the last of them is taken as
-    # it is after a line break, where tokenizers start afresh and add no space of their own.
-    for context in (prompt.text[-_CONTEXT_CHARACTERS:], "\n", ""):
-        before, after = tokenizer([context, context + text], add_special_tokens=False)["input_ids"]
-        if after[: len(before)] == before and len(after) > len(before):
-            return tuple(after[len(before) :])
-    raise InputError(f"The answer {answer!r} has no tokens.")
+class _Speller:
+    """Prompts that end alike, as those of one template do, have their answers tokenized once."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._known: dict[tuple[str, str], TokenIds] = {}
+
+    def spellings(self, prompt: Prompt, answers: Sequence[Answer]) -> list[Spelling]:
+        """Token ids, and text that starts with a space, are the same in each."""
+        ending = _ending(prompt)
+        versions = [[_spaced(answer, space) for answer in answers] for space in ("", " ")]
+        self._tokenize(ending, {a for version in versions for a in version if isinstance(a, str)})
+        spellings = [tuple(self._token_ids(ending, a) for a in version) for version in versions]
+        return list(dict.fromkeys(spellings))
+
+    def _token_ids(self, ending: str, answer: Answer) -> TokenIds:
+        if not isinstance(answer, str):
+            ids = tuple(np.reshape(answer, -1).tolist())
+            self._encoder.check_token_ids(ids)
+            return ids
+        if (ending, answer) not in self._known:
+            raise InputError(f"The answer {answer!r} has no tokens.")
+        return self._known[ending, answer]
+
+    def _tokenize(self, ending: str, texts: set[str]) -> None:
+        # The prompt's tokens are fixed. An answer that would merge with the last of them is taken
+        # as it is after a line break, where tokenizers start afresh and add no space of their own.
+        for context in (ending, "\n", ""):
+            lacking = [text for text in texts if (ending, text) not in self._known]
+            if not lacking:
+                return
+            joined = [context, *(context + text for text in lacking)]
+            before, *wholes = self._encoder.model.tokenizer(
+                joined, add_special_tokens=False, return_attention_mask=False, verbose=False
+            )["input_ids"]
+            for text, whole in zip(lacking, wholes, strict=True):
+                if whole[: len(before)] == before and len(whole) > len(before):
+                    self._encoder.check_known(text, whole[len(before) :])
+                    self._known[ending, text] = tuple(whole[len(before) :])
+
+
+def _spaced(answer: Answer, space: str) -> Answer:
+    return space + answer if isinstance(answer, str) and not answer[0].isspace() else answer

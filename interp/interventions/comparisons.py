@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from math import prod
 
 import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
 
 from interp import edits
-from interp.arguments import DICT, INDEX, checked, of_class
+from interp.arguments import DICT, INDEX, LABEL_OF_ANSWERS, TWO_ANSWERS, checked, of_class
 from interp.capturing.run import capture
 from interp.edits import Edit
 from interp.encoding.encoder import Encoder
 from interp.errors import InputError
 from interp.examples import Example
-from interp.inference.answers import logit_difference
+from interp.inference.choices import Answers
+from interp.inference.differences import logit_difference
 from interp.inference.generation import generate
-from interp.inference.spellings import Answer
 from interp.inputs import Inputs, read_examples
 from interp.layers import Layer, Tokens, choose_layers
 from interp.models.model import Model
@@ -39,15 +41,12 @@ class Comparison(Result):
     probes: pd.DataFrame | None
     """After an erasure: the scores of fresh probes under each `variant`."""
     title: str
+    notes: Sequence[str]
     provenance: Provenance
 
     def contents(self) -> Contents:
-        note = (
-            f"The edit is at layer {self.edit.layer}. "
-            "random moves each token as far, in a random direction."
-        )
         tables = {} if self.probes is None else {"probes": self.probes}
-        return Contents(self.title, [note], {**tables, "replies": self.replies})
+        return Contents(self.title, self.notes, {**tables, "replies": self.replies})
 
 
 @checked(head=of_class("Head", "a Head, from fit_probes or Head.load"))
@@ -58,6 +57,11 @@ def steer_by_head(
 
     `toward` is one of its classes, or that as text. With two it defaults to the second.
     """
+    vector = scale * unit_direction(model, head, toward)
+    return edits.add(vector, layer=head.layer, site=head.spec.site)
+
+
+def unit_direction(model: Model, head: Head, toward: Label | None) -> Float[Tensor, "*shape"]:
     spec = head.spec
     if spec.weights != model.weights_id():
         raise InputError(f"That head was fitted on other weights than those of {model.name}.")
@@ -66,8 +70,7 @@ def steer_by_head(
     row_shape = model.architecture.row_shape(spec.site)
     if len(direction) != prod(row_shape):
         raise InputError("That head reads several rows at once, so it has no one direction.")
-    vector = scale * direction / direction.norm()
-    return edits.add(vector.view(row_shape), layer=spec.layer, site=spec.site)
+    return (direction / direction.norm()).view(row_shape)
 
 
 @checked()
@@ -88,13 +91,13 @@ def steer_by_means(
     return edits.add(scale * difference, layer=cache.layers[0])
 
 
-@checked(options=DICT)
+@checked(options=DICT, answers=TWO_ANSWERS | LABEL_OF_ANSWERS)
 def compare_steering(
     model: Model,
     examples: Inputs,
     edit: Edit,
     *,
-    answers: Sequence[Answer] | None = None,
+    answers: Answers | None = None,
     max_new_tokens: int = 32,
     seed: int = 0,
     options: Mapping[str, Json] | None = None,
@@ -113,10 +116,10 @@ def compare_steering(
         "seed": seed,
     }
     provenance = _provenance("steer", model, given, recorded)
-    return Comparison(edit, replies, None, f"Steer: {model.name}", provenance)
+    return Comparison(edit, replies, None, f"Steer: {model.name}", [_note(edit)], provenance)
 
 
-@checked(n_replies=INDEX)
+@checked(n_replies=INDEX, answers=TWO_ANSWERS | LABEL_OF_ANSWERS)
 def compare_erasure(
     model: Model,
     examples: Inputs,
@@ -124,7 +127,7 @@ def compare_erasure(
     *,
     layer: Layer,
     tokens: Tokens | None = None,
-    answers: Sequence[Answer] | None = None,
+    answers: Answers | None = None,
     n_replies: int = 8,
     max_new_tokens: int = 32,
     seed: int = 0,
@@ -167,8 +170,14 @@ def compare_erasure(
         replies,
         pd.concat(curves, ignore_index=True),
         f"Erase: {model.name}",
+        [_note(edit)],
         _provenance("erase", model, given, options),
     )
+
+
+def _note(edit: Edit) -> str:
+    where = "all layers" if edit.layer == "all" else f"layer {edit.layer}"
+    return f"The edit is at {where}. random moves each token as far, in a random direction."
 
 
 def _variants(edit: Edit, seed: int) -> dict[str, Edit | None]:
@@ -179,7 +188,7 @@ def _replies(
     model: Model,
     examples: Sequence[Example],
     edit: Edit,
-    answers: Sequence[Answer] | None,
+    answers: Answers | None,
     max_new_tokens: int,
     seed: int,
 ) -> pd.DataFrame:

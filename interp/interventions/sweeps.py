@@ -6,7 +6,7 @@ At each layer all the variants run together, from that layer on.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -24,8 +24,10 @@ from interp.encoding.prompts import Positions, Prompt
 from interp.encoding.selection import PlacedEdit
 from interp.errors import InputError
 from interp.examples import Example
-from interp.inference.answers import first_tokens, logit_differences
-from interp.inference.spellings import Answer, likeliest_spellings, possible_spellings
+from interp.inference.branches import answer
+from interp.inference.choices import Answer
+from interp.inference.differences import first_tokens, logit_differences
+from interp.inference.spellings import Spelling, make_questions
 from interp.interventions.places import Over, Place, default_over, find_places
 from interp.layers import FINAL, Layers, Tap, choose_layers
 from interp.models.model import Model
@@ -183,12 +185,8 @@ class _Sweeper:
         self._encoder = Encoder(model)
         requests = list(make_requests(self._encoder, examples, tokens="all"))
         places = [find_places(self._encoder, request.prompt, self._over) for request in requests]
-        prompts = [request.prompt for request in requests]
-        spellings, *_ = [possible_spellings(self._encoder, prompt, answers) for prompt in prompts]
         self._runner = Runner(self._encoder)
-        scores = likeliest_spellings(self._runner, prompts, [spellings] * len(prompts))
-        totals = {s: float(np.logaddexp.reduce([score[s] for score in scores])) for s in spellings}
-        self.compared = first_tokens(self._encoder, totals)
+        self.compared = first_tokens(self._encoder, self._spelling(examples))
         taps = [Tap("residual", layer) for layer in self._layers]
         passes = self._runner.read(requests, [*taps, FINAL])
         self.unedited = [
@@ -220,6 +218,14 @@ class _Sweeper:
         sources = [model_source(model), examples_source([run.prompt for run in self.unedited])]
         return Provenance(analysis, {**options, **more_options, **model_options(model)}, sources)
 
+    def _spelling(self, examples: Sequence[Example]) -> Spelling:
+        """The first example's answers, spelt as is likeliest over all the examples."""
+        questions = [make_questions(self._encoder, [e], self._answers)[0] for e in examples]
+        spellings = questions[0].spellings
+        alike = [replace(question, spellings=spellings) for question in questions]
+        logprobs = np.hstack(answer(self._runner, alike, edited=False).logprobs)
+        return spellings[np.logaddexp.reduce(logprobs, axis=1).argmax()]
+
     def _at_layer(
         self, layer: int, replacement: _Replacement, rotation_seed: int | None
     ) -> dict[Place, float]:
@@ -245,4 +251,5 @@ class _Sweeper:
         return differences
 
     def _differences(self, final: Float[Tensor, "row width"]) -> list[float]:
-        return logit_differences(self._runner, final, self.compared).tolist()
+        token_ids = np.tile(self.compared.token_ids, (len(final), 1))
+        return logit_differences(self._runner, final, token_ids).tolist()

@@ -28,6 +28,7 @@ from interp.probing import targets
 from interp.probing.baselines import control_tasks, scores_without_a_model
 from interp.probing.heads import Head, source_of
 from interp.probing.held_out import HeldOut, without_seen_rows
+from interp.probing.origins import group_keys
 from interp.probing.result import Probes
 from interp.probing.splits import Split, checked_split, default_split
 from interp.probing.tasks import Fit, Task
@@ -130,7 +131,8 @@ def fit_probes(
     baseline_scores = scores_without_a_model(probe_task, penalties) if baselines else {}
     curve = _curve(fits, baseline_scores, cache.info["n_layers"])
     curve = curve.assign(target=all_rows.target, metric="accuracy" if classes else "R²")
-    heads = {fit.layer: _head(fit, held_out) for fit in fits}
+    seen_groups = torch.from_numpy(group_keys([*caches.train.examples, *caches.tune.examples]))
+    heads = {fit.layer: replace(_head(fit, held_out), seen_groups=seen_groups) for fit in fits}
     best_layer = chosen_layers[curve["tune_loss"].argmin()]
     other_curves = {
         name: fit_probes(

@@ -18,6 +18,7 @@ from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.layers import Layer
 from interp.probing import targets
+from interp.probing.origins import Origin, remember
 from interp.probing.targets import Labelled, Targets
 from interp.rows.pooling import Pooling
 from interp.rows.spec import RowSpec
@@ -83,9 +84,12 @@ class Head(LinearHead):
     def direction(self, of: Label | None = None) -> Float[Tensor, " d"]:
         """The gradient in raw units of the value, or of class `of` against the others' mean."""
         try:
-            return super().direction(of)
+            direction = super().direction(of)
         except ProbeError as error:
             raise InputError(str(error)) from None
+        if self.seen_groups is not None:
+            remember(direction, Origin(self.seen_groups.numpy(), self.spec.site))
+        return direction
 
     @checked()
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -5,6 +5,7 @@ import json
 import pandas as pd
 import pytest
 import torch
+from scipy.special import expit
 
 import interp
 from experiments import intervene
@@ -56,24 +57,41 @@ def test_lens(run, tiny):
     assert table["probability"].tolist() == pytest.approx(expected.tolist(), abs=1e-5)
 
 
-def test_steer_by_class_means(run, tiny):
+def test_steer_by_class_means(run, tiny, tmp_path):
     model = tiny("qwen2")
     argv = ["--target", "side", "--classes", "l", "r", "--layers", "2", "--scale", "3"]
     table = run("steer", *argv, table="replies").set_index("variant")["logit_difference"]
-    last = torch.stack([plain_layers(model, example)[0][2][-1] for example in EXAMPLES])
-    vector = 3 * (last[0::2].mean(0) - last[1::2].mean(0))
-    assert table["none"] == difference(model, EXAMPLES[0])
-    assert table["edit"] == difference(model, EXAMPLES[0], 2, lambda x: x.add_(vector.to(x)))
-    assert table["edit"] != difference(model, EXAMPLES[0])
+    train, test = interp.capture(model, EXAMPLES).split(1, 1)
+    means = {
+        side: torch.stack(
+            [plain_layers(model, EXAMPLES[int(id)])[0][2][-1] for id in rows["id"]]
+        ).mean(0)
+        for side, rows in train.table().groupby("side")
+    }
+    vector = 3 * (means["l"] - means["r"])
+    held_out = [EXAMPLES[int(record.id)] for record in test.examples]
+    assert table["none"] == difference(model, held_out[0])
+    assert table["edit"] == difference(model, held_out[0], 2, lambda x: x.add_(vector.to(x)))
+    assert table["edit"] != difference(model, held_out[0])
+    scores = pd.read_csv(tmp_path / "out/examples.csv").query("scale == 3")
+    assert scores["id"].tolist() == [int(example.id) for example in held_out]
+    assert scores["probability"].iloc[0] == pytest.approx(expit(table["edit"]), abs=1e-4)
+
+
+def test_steering_on_few_examples_gives_replies_and_says_why_no_scores(run, capsys):
+    run("steer", "--target", "side", "--classes", "l", "r", "--limit", "2", table="replies")
+    assert "no examples are held out" in capsys.readouterr().out
 
 
 def test_steer_by_a_head(run, tiny, tmp_path):
     model = tiny("qwen2")
-    head = interp.fit_probes(interp.capture(model, EXAMPLES, layers=[3]), "side").best
+    probes = interp.fit_probes(interp.capture(model, EXAMPLES, layers=[3]), "side")
+    head = probes.best
     head.save(tmp_path / "head")
     table = run("steer", "--head", tmp_path / "head", "--classes", "l", table="replies")
     vector = torch.nn.functional.normalize(head.weight[0] - head.weight[1], dim=0)
-    expected = difference(model, EXAMPLES[0], 3, lambda x: x.add_(vector.to(x)))
+    first_held_out = EXAMPLES[int(probes.split.test.examples[0].id)]
+    expected = difference(model, first_held_out, 3, lambda x: x.add_(vector.to(x)))
     assert table.set_index("variant").loc["edit", "logit_difference"] == expected
     with pytest.raises(interp.InputError, match="other weights"):
         interp.steer_by_head(tiny("llama"), head)
