@@ -74,7 +74,7 @@ def five_shot(model, options, *, letters=False):
     rng = np.random.default_rng(0)
     shots = (_question(rng, letters) for _ in range(5))
     prefix = "".join(f"{text} {answers[0]}\n\n" for text, answers in shots)
-    questions = [_question(rng, letters) for _ in range(round(96 * options.scale))]
+    questions = [_question(rng, letters) for _ in range(round(48 * options.scale))]
     rows = [{"prompt": prefix + text, "chat": False, "own": own} for text, own in questions]
     pairs = [(row["prompt"], f" {answer}") for row in rows for answer in row["own"]]
     module = peers.own_copy(model, "hooks")
@@ -112,7 +112,7 @@ def five_shot(model, options, *, letters=False):
 
 
 def token_scores(model, options):
-    examples = unrelated(round(48 * options.scale))[0]
+    examples = unrelated(round(24 * options.scale))[0]
     module = peers.own_copy(model, "hooks")
 
     @torch.no_grad()
@@ -137,7 +137,7 @@ def token_scores(model, options):
 
 def steering(model, options):
     """Each token is steered. Neither side runs random directions, which are only more vectors."""
-    examples = shared(round(32 * options.scale))[0]
+    examples = shared(round(16 * options.scale))[0]
     generator = torch.Generator().manual_seed(0)
     layers = [round(share * model.n_layers) for share in (1 / 6, 2 / 6, 3 / 6, 4 / 6, 5 / 6)]
     vectors = {layer: torch.randn(model.d_model, generator=generator) for layer in layers}

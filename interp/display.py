@@ -9,7 +9,7 @@ def layer_names(table: pd.DataFrame) -> pd.Series:
 
 
 def number(value: float) -> str:
-    return f"{value:.1e}" if 1e-6 < abs(value) < 5e-4 else f"{value:z.3f}"
+    return f"{value:.1e}" if 1e-6 < abs(value) < 5e-3 else f"{value:z.3f}"
 
 
 def as_text(table: pd.DataFrame) -> str:

@@ -14,6 +14,7 @@ from interp.inference.choices import Answers, labels_in
 from interp.inputs import Inputs, read_examples
 from interp.interventions.comparisons import compare_steering, unit_direction
 from interp.interventions.steering import SCALES, Vectors, are_seen, steering_sweep
+from interp.interventions.steering_table import strongest
 from interp.layers import Layers, Tokens
 from interp.models.model import Model
 from interp.probing.directions import Method, steering_vectors
@@ -61,7 +62,8 @@ def steering_study(
     The vectors lead toward the first of two `classes` of the label `target`, at `layers` (by
     default the middle one), and are read at `tokens`. With a `head`, its unit direction is used.
     `answers` are by default the classes, and `scales` -2, -1, 1 and 2 times `scale`. The result's
-    `replies` are at `scale` and the first layer. If nothing is held out, it has only those.
+    `replies` are at `scale` and the layer of the largest effect. If nothing is held out, it has
+    only those.
     """
     label_columns = labels_in(answers or ())
     given = read_examples(examples, label_columns=label_columns)
@@ -97,9 +99,9 @@ def steering_study(
             n_random=n_random,
             seed=seed,
         )
-        if relative:
-            steered = sweep.table[sweep.table["scale"] != 0].iloc[0]
-            vector = vector / vector.norm() * steered["length"] / abs(steered["scale"])
+        line = strongest(sweep.table)
+        layer = "final" if line["normed"] else int(line["layer"])
+        vector = line["length"] / abs(line["scale"]) * vectors[layer] / vectors[layer].norm()
     elif relative:
         raise InputError("A relative scale needs held-out examples and answers to score on them.")
     if sweep and not n_replies:

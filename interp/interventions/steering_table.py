@@ -66,10 +66,16 @@ def _range_of_another(effects: list[float]) -> Interval:
     return Interval(mean, max(mean - half_width, -1), min(mean + half_width, 1))
 
 
+def strongest(table: pd.DataFrame) -> pd.Series:
+    """The line with the largest effect in the direction of its scale."""
+    steered = table[table["scale"] != 0]
+    return steered.loc[(steered["effect"] * np.sign(steered["scale"])).idxmax()]
+
+
 def finding(table: pd.DataFrame, n_random: int) -> str:
     """`table` has the layers by the names that options take."""
     steered = table[table["scale"] != 0]
-    best = steered.loc[(steered["effect"] * np.sign(steered["scale"])).idxmax()]
+    best = strongest(table)
     if best.effect * best.scale <= 0:
         return "No layer and scale moves the first answer the way that its sign intends."
     sentence = (
