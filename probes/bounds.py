@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+from jaxtyping import Float
 from scipy import special
 
 from probes.errors import ProbeError
@@ -31,6 +33,26 @@ def risk_p_value(mean_loss: float, n_groups: int, risk: float) -> float:
     n_errors = min(math.ceil(n_groups * mean_loss), n_groups)
     bentkus = math.e * special.bdtr(n_errors, n_groups, risk)
     return float(min(hoeffding, bentkus))
+
+
+def binomial_p_value(losses: Float[np.ndarray, " group"], risk: float) -> float:
+    """The same for losses that can only be 0 or 1, where the binomial tail is exact."""
+    return float(special.bdtr(round(losses.sum()), len(losses), risk))
+
+
+def betting_p_value(losses: Float[np.ndarray, " group"], risk: float, confidence: float) -> float:
+    """The same by betting (Waudby-Smith and Ramdas, 2024), which gains where losses vary little.
+
+    Each bet is sized by the variance of the losses before it, so their order must be random.
+    If the expected loss is `risk` or more, the wealth reaches 1 / p with probability at most p.
+    """
+    n_seen = np.arange(1, len(losses) + 1)
+    means = (0.5 + losses.cumsum()) / (1 + n_seen)
+    variances = (0.25 + ((losses - means) ** 2).cumsum()) / (1 + n_seen)
+    variances_before = np.concatenate([[0.25], variances[:-1]])
+    bets = np.sqrt(2 * math.log(1 / (1 - confidence)) / (len(losses) * variances_before))
+    log_wealth = np.log1p(bets.clip(max=1) * (risk - losses)).cumsum()
+    return math.exp(-max(log_wealth.max(), 0))
 
 
 def n_groups_needed(mean_loss: float, risk: float, *, confidence: float = 0.95) -> int | None:

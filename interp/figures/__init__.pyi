@@ -2,6 +2,7 @@ from .curves import cosines as cosines
 from .curves import probe as probe
 from .curves import similarity as similarity
 from .doses import steering as steering
+from .exits import early_exit as early_exit
 from .files import save as save
 from .maps import effects as effects
 from .maps import five_layers as five_layers

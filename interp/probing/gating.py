@@ -6,23 +6,26 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 
-from interp.arguments import CACHE, SHARE, checked, of_class
+from interp.arguments import CACHE, SHARE, checked, of_class, one_of
 from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.layers import depth
 from interp.probing import targets
+from interp.probing.gate_evaluation import GateEvaluation, evaluate_gate
 from interp.probing.heads import Head
 from interp.probing.result import Probes
 from interp.probing.splits import check_apart
 from interp.rows.spec import RowSpec
 from probes import Certificate, Gate, Readouts, certify
 from probes.files import staged
+from probes.gate import fixed_depth
 
 log = logging.getLogger("interp")
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class EarlyExit:
     """Heads at several depths, and the gate that decides which of them answers."""
 
     heads: Sequence[Head]
-    """From the shallowest to the one at full depth."""
+    """From the shallowest to the reference, which answers if no other does."""
     gate: Gate
     certificate: Certificate | None = None
 
@@ -41,7 +44,19 @@ class EarlyExit:
 
     def __repr__(self) -> str:
         layers = ", ".join(str(head.layer) for head in self.heads)
+        if len(self.heads) == 1:
+            return f"EarlyExit(layer {layers})\nOne head answers for all, so there is no gate."
         return f"EarlyExit(layers {layers}, {self.gate})\n{self.certificate or 'Not certified.'}"
+
+    @checked(test=CACHE)
+    def evaluate(self, test: Cache) -> GateEvaluation:
+        """Its accuracy and mean blocks beside those of every fixed depth, with no model.
+
+        `test` holds groups that neither the heads nor the certificate have seen.
+        """
+        _check_kind(self.heads[0], test)
+        unseen = _unseen_examples(self.heads[0], test, "test")
+        return evaluate_gate(self.gate, self.heads, readouts(self.heads, unseen), unseen)
 
     @checked()
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -63,8 +78,8 @@ class EarlyExit:
         try:
             fields = json.loads(Path(folder, "gate.json").read_bytes())
             version = fields["version"]
-            if version != VERSION:
-                raise ValueError(f"its format is {version}, and this release reads {VERSION}")
+            if version not in (1, VERSION):
+                raise ValueError(f"its format is {version}, and this release reads 1 to {VERSION}")
             heads = [Head.load(Path(folder, f"head-{n}")) for n in range(fields["n_heads"])]
             certificate = Certificate(**fields["certificate"]) if fields["certificate"] else None
             return cls(heads, Gate(**fields["gate"]), certificate)
@@ -77,17 +92,26 @@ class EarlyExit:
     calibration=CACHE,
     risk=SHARE,
     confidence=SHARE,
+    reference=one_of("last", "best"),
 )
 def certify_gate(
-    probes: Probes, calibration: Cache, *, risk: float = 0.05, confidence: float = 0.95
+    probes: Probes,
+    calibration: Cache,
+    *,
+    risk: float = 0.05,
+    confidence: float = 0.95,
+    reference: Literal["last", "best"] = "last",
 ) -> EarlyExit:
-    """The earliest-exiting gate shown to add at most `risk` errors to the full-depth head.
+    """The earliest-exiting gate shown to add at most `risk` errors to the reference head.
 
-    The loss of a group is the share of its examples that the gate gets wrong and full depth gets
+    That is the "last" head, or the "best" one on the tuning groups, after which no block runs.
+    The loss of a group is the share of its examples that the gate gets wrong and the reference
     right. The probes' tuning groups fix the order of the tests. `calibration` holds other groups,
-    drawn like those to come. If no gate passes, the result runs at full depth and says why.
+    drawn like those to come. If no gate passes, the reference always answers, and it says why.
     """
     heads = exit_heads(probes.heads.values())
+    if reference == "best":
+        heads = heads[: best_head(readouts(heads, probes.split.tune)) + 1]
     check_apart(probes.split.train, calibration)
     check_apart(probes.split.tune, calibration)
     if any(r.is_edited for cache in (probes.split.train, calibration) for r in cache.examples):
@@ -95,12 +119,10 @@ def certify_gate(
             "A Predictor applies no edits, so a gate is not certified on rows that were captured "
             "with some. Capture them without edits."
         )
-    if changes := heads[0].differences(calibration):
-        raise InputError(
-            f"A gate is certified on rows made as those of its heads were, but the calibration "
-            f"cache has other {'; '.join(changes)}."
-        )
-    calibration = _unseen_examples(heads[0], calibration)
+    _check_kind(heads[0], calibration)
+    calibration = _unseen_examples(heads[0], calibration, "calibration")
+    if len(heads) == 1:
+        return EarlyExit(heads, Gate())
     gate, certificate = certify(
         readouts(heads, probes.split.tune),
         readouts(heads, calibration),
@@ -110,23 +132,38 @@ def certify_gate(
     return EarlyExit(heads, gate, certificate)
 
 
-def _unseen_examples(head: Head, calibration: Cache) -> Cache:
+def best_head(rows: Readouts) -> int:
+    """The shallowest of those that are right on the most rows."""
+    return max(range(len(rows.depths)), key=lambda head: int(rows.right(fixed_depth(head)).sum()))
+
+
+def _check_kind(head: Head, cache: Cache) -> None:
+    if changes := head.differences(cache):
+        raise InputError(
+            "A gate is judged on rows made as those of its heads were, but this cache has other "
+            f"{'; '.join(changes)}."
+        )
+
+
+def _unseen_examples(head: Head, cache: Cache, part: str) -> Cache:
     """Without copies of what the head was fitted on, or examples that a Predictor refuses."""
-    rows = head.rows_of(calibration)
+    rows = head.rows_of(cache)
     unusable = set(rows.table["id"][head.has_seen(rows)])
+    unusable |= {record.id for record in cache.examples if head.has_seen_group(record)}
     if head.leaves_out_first_token:
         table = rows.cache.table(pool=head.pool)
         unusable |= set(table["id"][rows.cache.at_first_token(pool=head.pool)])
-    if len(unusable) == len(calibration):
-        raise InputError("Every calibration example has rows that the heads were fitted on.")
+    if len(unusable) == len(cache):
+        raise InputError(f"Every {part} example has rows or a group that the heads were fitted on.")
     if unusable:
         log.warning(
-            "%d of %d calibration examples are left out: the heads were fitted on the same rows, "
+            "%d of %d %s examples are left out: the heads were fitted on the same rows or groups, "
             "or they are at position 0.",
             len(unusable),
-            len(calibration),
+            len(cache),
+            part,
         )
-    return calibration.select(lambda record: record.id not in unusable)
+    return cache.select(lambda record: record.id not in unusable)
 
 
 def exit_heads(heads: Iterable[Head]) -> list[Head]:

@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +16,11 @@ from caches.manifest import pool_of_format_1
 from interp.arguments import ARRAY, CLASS, SWITCH, checked
 from interp.cache.first_tokens import first_token_note
 from interp.cache.reading import Cache
+from interp.cache.records import Record
 from interp.errors import InputError
 from interp.layers import Layer
 from interp.probing import targets
-from interp.probing.origins import Origin, remember
+from interp.probing.origins import Origin, group_key, remember
 from interp.probing.targets import Labelled, Targets
 from interp.rows.pooling import Pooling
 from interp.rows.spec import RowSpec
@@ -163,6 +165,14 @@ class Head(LinearHead):
         if self.seen_rows is None or not (by_entry or rows.cache.has_row_ids):
             return np.zeros(len(rows), bool)
         return np.isin(rows.row_ids(by_entry=by_entry), self.seen_rows.numpy())
+
+    def has_seen_group(self, record: Record) -> bool:
+        """Whether it was trained or tuned on this example's group, as far as that was recorded."""
+        return group_key(record.group) in self._seen_group_keys
+
+    @cached_property
+    def _seen_group_keys(self) -> set[int]:
+        return set() if self.seen_groups is None else set(self.seen_groups.tolist())
 
     def _scores(
         self, rows: Labelled, layer: Layer, suffix: str, strict: bool

@@ -56,4 +56,8 @@ def group_keys(records: Iterable[Record]) -> Int64[np.ndarray, " key"]:
 def keys_of(group: str, messages: Sequence[Message], images: Sequence[str]) -> tuple[int, int]:
     """Hashes of an example's group and of its question, which is all but a last assistant turn."""
     question = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-    return int(digest(group)[:15], 16), int(digest(question, images)[:15], 16)
+    return group_key(group), int(digest(question, images)[:15], 16)
+
+
+def group_key(group: str) -> int:
+    return int(digest(group)[:15], 16)
