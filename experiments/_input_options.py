@@ -13,6 +13,7 @@ from interp.errors import InputError
 if TYPE_CHECKING:
     from interp import Example
     from interp.inputs import Inputs
+    from interp.mazes import Maze
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +59,10 @@ class InputOptions:
     """With --inputs mazes: how many, over four levels."""
     maze_size: int = 13
     """With --inputs mazes: their rows and columns."""
+    move_start: bool = False
+    """With --inputs mazes: put S anywhere, and not always at the top left."""
+    cell_size: int = 40
+    """With --inputs mazes: in pixels. 32 gives each cell one token of Qwen3.5."""
     layouts: Path | None = None
     """With --inputs actions: a JSON file of layouts."""
     seed: int = 0
@@ -76,13 +81,17 @@ class InputOptions:
         paths = (Path(name).expanduser() for name in self.inputs)
         return [path for path in paths if path.is_file()]
 
+    def mazes(self, n_mazes: int) -> "list[Maze]":
+        return interp.mazes.graded(
+            n_mazes, size=self.maze_size, seed=self.seed, move_start=self.move_start
+        )
+
     def examples(self) -> "Iterable[Example]":
         """A list, or for all the mazes an iterator, since there may be many."""
         from interp.mazes import actions
 
         if self.is_mazes:
-            mazes = interp.mazes.graded(self.n_mazes, size=self.maze_size, seed=self.seed)
-            examples = interp.mazes.examples(mazes)
+            examples = interp.mazes.examples(self.mazes(self.n_mazes), cell_size=self.cell_size)
             if self.limit is None and self.sample is None:
                 return (self._read([example])[0] for example in examples)
             return self._read(examples)

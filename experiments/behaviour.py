@@ -10,13 +10,17 @@ from interp.cli import run_command
 from interp.defaults import IMAGE_MODEL
 from interp.errors import InputError
 
+Experiment = Literal["all", "solve", "minimal", "lookup", "size", "pointing", "points", "polyline"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options(ModelOptions):
-    """Ask a model about the twelve mazes, and score what it says. Running it again resumes."""
+    """Ask a model about mazes, and score what it says. Running it again resumes."""
 
-    experiment: Literal["all", "solve", "minimal", "lookup", "size", "pointing", "polyline"] = "all"
+    experiment: Experiment = "all"
     """Which questions to ask."""
+    mazes: Path | None = None
+    """A text file of your own mazes, in # . S and E, with blank lines between them."""
     max_new_tokens: int = 2048
     """The limit for one reply. 256 is enough for SmolVLM."""
     thinking: bool = False
@@ -34,10 +38,12 @@ class Options(ModelOptions):
 
 
 def run(options: Options) -> None:
+    from interp.mazes import read_mazes
     from interp.mazes.behaviour import run_behaviour
 
     if options.dry_run and options.replies:
         raise InputError("Give either --dry-run or --replies.")
+    mazes = read_mazes(options.mazes) if options.mazes else None
     if options.dry_run or options.replies:
         model = None
         default_out = "runs/behaviour-dry-run" if options.dry_run else "runs/behaviour-replies"
@@ -49,6 +55,7 @@ def run(options: Options) -> None:
         model,
         options.experiment,
         out=out,
+        mazes=mazes,
         replies=options.replies,
         prompts=options.prompts,
         max_new_tokens=options.max_new_tokens,

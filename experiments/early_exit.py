@@ -20,7 +20,7 @@ class Options(ModelOptions):
     layouts: Path | None = None
     """A JSON file of layouts. The navigator takes only its episodes, as test episodes."""
     seed: int = 0
-    """For the layouts, their split and their states."""
+    """For the layouts, their split and their states, and the random baselines."""
     out: Path | None = None
     """By default runs/early-exit-PROTOCOL."""
     overwrite: bool = False
@@ -39,7 +39,7 @@ def run(options: Options) -> None:
     layouts = actions.read_layouts(path) if path else actions.study_layouts(options.seed)
     model = replace(options, dtype="float32").open_model(TEXT_MODEL)
     if options.protocol == "study":
-        outcome = run_study(model, layouts, out=out, overwrite=options.overwrite)
+        outcome = run_study(model, layouts, seed=options.seed, out=out, overwrite=options.overwrite)
     else:
         episodes = actions.states_of(layouts, "episodes")
         outcome = run_navigator(

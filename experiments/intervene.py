@@ -70,8 +70,8 @@ class Options(InputOptions, AnswerOptions, ModelOptions):
 
 def run(options: Options) -> None:
     if options.is_mazes and options.method in ("patch", "ablate", "lens"):
-        (maze,) = interp.mazes.graded(1, size=options.maze_size, seed=options.seed)
-        wall, floor, answers = interp.mazes.pair(maze)
+        (maze,) = options.mazes(1)
+        wall, floor, answers = interp.mazes.pair(maze, cell_size=options.cell_size)
         examples = [wall, floor]
         options = replace(options, answers=options.answers or list(answers))
     else:

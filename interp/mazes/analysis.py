@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from interp.arguments import CACHE_OR_FOLDER, CELL, INDEX, checked
 from interp.cache.reading import Cache, Record
-from interp.defaults import is_study_model
+from interp.defaults import IMAGE_MODEL, ModelFacts, is_study_model
 from interp.display import layer_names
 from interp.errors import InputError
 from interp.mazes.image_study import CONDITIONS, PUBLISHED, PUBLISHED_AT_0
@@ -44,8 +44,10 @@ def maze_analysis(
     if label is not None and plain_name(label) != "type":
         return similarity_analysis(cache, label, **options)
     result = similarity_analysis(cache, "type", classes=TYPES, contrasts=_CONTRASTS, **options)
-    is_trained = not cache.info["random_weights"]
-    if not (is_study_model(cache.info["model"]) and is_trained and cache.site == "residual"):
+    info = cache.info
+    shape = (info["model_type"], info["n_layers"], cache.width)
+    model = ModelFacts(info["model"], shape, info["random_weights"])
+    if not (is_study_model(IMAGE_MODEL, model) and cache.site == "residual"):
         return result
     note = "published is the study's value (its state 32 is final). Its mazes and prompts differ."
     tables = {"published": beside_published(result.curves)}

@@ -1,9 +1,8 @@
-"""Figures of what a policy or a model did in a maze."""
+"""Figures of what a model said about mazes."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,17 +12,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from interp.figures.style import COLOURS, panels, styled
-from interp.mazes.actions import Episode
 from interp.mazes.task.maze import Cell, Maze
 
 _BLUE = COLOURS[0]
 _ORANGE = COLOURS[1]
 
 
-def _show_maze(axes: Axes, maze: Maze, title: str) -> None:
+def show_maze(axes: Axes, maze: Maze, title: str, letters: str = "SE") -> None:
     walls = np.array([cell in maze.walls for cell in maze.cells]).reshape(maze.n_rows, -1)
     axes.imshow(walls, cmap="Greys", vmin=0, vmax=2.5)
-    for letter, (row, column) in (("S", maze.start), ("E", maze.goal)):
+    for letter, (row, column) in zip(letters, (maze.start, maze.goal), strict=True):
         axes.text(column, row, letter, ha="center", va="center", weight="bold", zorder=5)
     axes.set(
         xticks=[], yticks=[], xlim=(-0.5, maze.n_columns - 0.5), ylim=(maze.n_rows - 0.5, -0.5)
@@ -32,32 +30,10 @@ def _show_maze(axes: Axes, maze: Maze, title: str) -> None:
     axes.set_title(title, fontsize=8)
 
 
-def _xy(cells: Sequence[Cell], *, shift: float = 0) -> Float[np.ndarray, "xy cell"]:
+def xy(cells: Sequence[Cell], *, shift: float = 0) -> Float[np.ndarray, "xy cell"]:
     """Where to plot cells. A `shift` down and to the right keeps two lines apart."""
     rows, columns = np.array(cells, float).reshape(-1, 2).T
     return np.stack([columns, rows]) + shift
-
-
-@styled
-def draw_episodes(episodes: Mapping[str, Sequence[Episode]]) -> Figure:
-    """A row for each policy. A cross marks where it walked into a wall or an edge."""
-    n_episodes = len(next(iter(episodes.values())))
-    figure, grid = panels(len(episodes), n_episodes, (1.15, 1.45))
-    for row, policy in zip(grid, episodes, strict=True):
-        for axes, episode in zip(row, episodes[policy], strict=True):
-            _show_episode(axes, episode)
-        row[0].set_ylabel(policy)
-    figure.suptitle("Episodes from S to E; a cross marks an illegal move")
-    return figure
-
-
-def _show_episode(axes: Axes, episode: Episode) -> None:
-    ending = f"goal in {len(episode.actions)}" if episode.reached else "no goal"
-    _show_maze(axes, episode.maze, ending)
-    colour = _BLUE if episode.reached else _ORANGE
-    axes.plot(*_xy(episode.cells), color=colour, linewidth=2.5, alpha=0.7)
-    stuck = [before for before, after in pairwise(episode.cells) if before == after]
-    axes.plot(*_xy(stuck, shift=0.25), color=_ORANGE, marker="x", linestyle="")
 
 
 def mark_figures(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> dict[str, Callable[[], Figure]]:
@@ -71,7 +47,7 @@ def mark_figures(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> dict[str, Ca
             figures[experiment] = partial(_draw_lookup, experiment_marks, mazes)
         elif experiment == "pointing":
             figures[experiment] = partial(_draw_pointing, experiment_marks, mazes)
-        elif experiment == "polyline":
+        elif experiment in ("polyline", "points"):
             with_path = experiment_marks[experiment_marks["path"].notna()]
             figures[experiment] = partial(
                 _draw_paths, experiment, with_path, mazes, column="points"
@@ -108,9 +84,9 @@ def _draw_paths(
     for axes, maze, maze_marks in maze_panels:
         mark = maze_marks.iloc[0]
         verdict = "solved" if mark["correct"] else mark["cause"]
-        _show_maze(axes, maze, f"{maze.name}: {verdict}")
-        axes.plot(*_xy(maze.path, shift=-0.12), color=_BLUE)
-        axes.plot(*_xy(mark[column], shift=0.12), color=_ORANGE)
+        show_maze(axes, maze, f"{maze.name}: {verdict}")
+        axes.plot(*xy(maze.path, shift=-0.12), color=_BLUE)
+        axes.plot(*xy(mark[column], shift=0.12), color=_ORANGE)
     figure.suptitle(f"{title}: the true path in blue, the answer in orange")
     return figure
 
@@ -137,7 +113,7 @@ def _draw_pointing(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> Figure:
         for mark in panel.marks.itertuples():
             _outline_cell(panel.axes, mark.asked, marker="s", colour=_BLUE)
             if isinstance(mark.said, tuple):
-                x, y = _xy([mark.asked, mark.said])
+                x, y = xy([mark.asked, mark.said])
                 panel.axes.plot(
                     x, y, marker="o", markevery=[1], color=_ORANGE, linewidth=0.7, markersize=4
                 )
@@ -147,11 +123,11 @@ def _draw_pointing(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> Figure:
 
 def _show_counted_maze(panel: _Panel) -> None:
     n_correct = panel.marks["correct"].sum()
-    _show_maze(panel.axes, panel.maze, f"{panel.maze.name}: {n_correct}/{len(panel.marks)}")
+    show_maze(panel.axes, panel.maze, f"{panel.maze.name}: {n_correct}/{len(panel.marks)}")
 
 
 def _outline_cell(axes: Axes, cell: Cell, *, marker: str, colour: str) -> None:
-    x, y = _xy([cell])
+    x, y = xy([cell])
     axes.plot(
         x, y, marker=marker, color=colour, markersize=9, markerfacecolor="none", markeredgewidth=1.5
     )

@@ -14,8 +14,8 @@ from interp import display
 from interp.cache.reading import Cache
 from interp.errors import InputError
 from interp.layers import Layer
-from interp.mazes.actions import Episode
-from interp.mazes.drawings import draw_episodes
+from interp.mazes.episode_figure import draw_episodes
+from interp.mazes.replay import replay
 from interp.mazes.task.maze import Maze
 from interp.mazes.trials import GateReport, Trial
 from interp.probing.gating import EarlyExit
@@ -54,19 +54,18 @@ class Outcome(Result):
     provenance: Provenance
 
     def contents(self) -> Contents:
-        episodes = {name: trial.episodes for name, trial in self.trials.items()}
-        described = {name: [*map(_describe_episode, played)] for name, played in episodes.items()}
-        drawn = {name: episodes[name][:_N_EPISODES_DRAWN] for name in _POLICIES}
+        drawn = {name: self.trials[name] for name in _POLICIES}
         traces = {name: trial.traces for name, trial in self.trials.items() if trial.traces}
         return Contents(
             f"Early exit: the {self.setup.protocol} protocol on {self.setup.model}",
             self.notes,
             self.tables,
-            figures={"episodes": partial(draw_episodes, drawn)},
+            figures={"episodes": partial(draw_episodes, drawn, _N_EPISODES_DRAWN)},
             attachments={
                 _PROTOCOL: partial(write_json, self.protocol),
                 _RESULT: partial(write_json, self.result),
-                "episodes.json": partial(write_json, described),
+                "episodes.json": partial(write_json, _described_episodes(self.trials)),
+                "states.json": partial(write_json, _described_states(self.trials)),
                 "traces.json": partial(write_json, traces),
                 "gate": self.deployed.save,
             },
@@ -94,7 +93,9 @@ def begin(
             raise InputError(
                 f"{out} holds a finished result. Choose another folder, or overwrite it."
             )
-        moved_to = set_aside(out, also=[_PROTOCOL, _RESULT, "episodes.json", "traces.json", "gate"])
+        moved_to = set_aside(
+            out, also=[_PROTOCOL, _RESULT, "episodes.json", "states.json", "traces.json", "gate"]
+        )
         logging.getLogger("interp").warning("The earlier result is now in %s.", moved_to)
     protocol = {**asdict(setup), **details}
     write_json(protocol, out / _PROTOCOL)
@@ -135,7 +136,14 @@ def finish(
         "fixed-depth": pd.DataFrame(depth_rows),
         **(tables or {}),
     }
-    notes = [*notes, *_gate_notes(report, n_states=len(trials["early"].states))]
+    # Through JSON, so that the replay sees just what the files will hold.
+    records = [_described_states(trials), _described_episodes(trials), counts, details]
+    n_replayed = replay(*json.loads(json.dumps(records)))
+    notes = [
+        *notes,
+        *_gate_notes(report, n_states=len(trials["early"].states)),
+        f"A separate replay of all {n_replayed:,} recorded moves gives the same counts.",
+    ]
 
     options = {"protocol": setup.protocol, "layers": setup.layers, "details": digest(protocol)[:8]}
     outcome = Outcome(
@@ -160,10 +168,25 @@ def _gate_notes(report: GateReport, *, n_states: int) -> list[str]:
     notes.append(
         f"The gate added {report.errors_added} errors and corrected {report.errors_corrected}. "
         f"{report.live_equals_cached['early']} of its {n_states} live answers "
-        "equal the cached readout. Times are for one action, with the shared prefix warm."
+        "equal the cached readout. Times are for one action asked for alone, with the shared "
+        "prefix warm."
     )
     return notes
 
 
-def _describe_episode(episode: Episode) -> dict[str, Json]:
-    return {**describe_maze(episode.maze), "actions": episode.actions, "cells": episode.cells}
+def _described_episodes(trials: Mapping[str, Trial]) -> dict[str, Json]:
+    return {
+        name: [
+            {**describe_maze(e.maze), "actions": e.actions, "cells": e.cells, "blocks": depths}
+            for e, depths in zip(trial.episodes, trial.episode_depths, strict=True)
+        ]
+        for name, trial in trials.items()
+    }
+
+
+def _described_states(trials: Mapping[str, Trial]) -> list[Json]:
+    """Each held-out state, with every policy's action."""
+    return [
+        {**describe_maze(state), "actions": {name: t.actions[index] for name, t in trials.items()}}
+        for index, state in enumerate(trials["full"].states)
+    ]

@@ -1,7 +1,7 @@
 """The action study's protocol: heads at each quarter of the depth, its gate, and its guard."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,19 +13,21 @@ from torch import Tensor
 from interp.arguments import checked, list_of, of_class
 from interp.cache.reading import Cache
 from interp.capturing.run import capture
+from interp.defaults import TEXT_MODEL, is_study_model
 from interp.errors import InputError
 from interp.layers import Layer
-from interp.mazes import actions, evaluation
-from interp.mazes.actions import CLASSES, Layout
-from interp.mazes.trials import Task, try_gates, try_policy
+from interp.mazes import actions, evaluation, raw_baselines
+from interp.mazes.actions import CLASSES, Layout, Policy
+from interp.mazes.trials import Task, Trial, head_policy, try_gates, try_policy
 from interp.models.hardware import dtype_name
-from interp.models.model import Model
+from interp.models.model import Model, with_random_weights
 from interp.probing import targets
 from interp.probing.fitting import fit_probes
 from interp.probing.gating import EarlyExit, exit_heads, readouts
 from interp.text import Json
 from probes import Gate, Readouts, binomial_upper_bound
 from probes.gate import candidate_gates
+from probes.intervals import group_mean, interval
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,33 @@ class TuningLimits:
 TUNING = TuningLimits(accuracy_lost=0.02, wrong_among_early=0.10, illegal_early=0, coverage=0.10)
 GUARD = {"wrong among early exits": 0.10, "new errors": 0.05, "illegal among early exits": 0.05}
 """The most that each rate's upper bound may be on the calibration states."""
+PUBLISHED = [
+    {
+        "policy": "full",
+        "optimal": 83,
+        "legal": 110,
+        "goals": 0,
+        "legal_actions": 85,
+        "actions": 200,
+    },
+    {
+        "policy": "early",
+        "optimal": 87,
+        "legal": 112,
+        "goals": 0,
+        "legal_actions": 85,
+        "actions": 200,
+    },
+    {
+        "policy": "bfs",
+        "optimal": 128,
+        "legal": 128,
+        "goals": 10,
+        "legal_actions": 59,
+        "actions": 59,
+    },
+]
+"""The study's counts for Qwen2.5-0.5B-Instruct, on its own layouts and prompt."""
 _CAVEAT = "The guard counts states of one layout as independent, so it is not a guarantee."
 
 
@@ -66,13 +95,19 @@ def run_study(
     layouts: Sequence[Layout] | None = None,
     *,
     out: str | os.PathLike[str],
+    seed: int = 0,
     overwrite: bool = False,
 ) -> evaluation.Outcome:
-    """The policy "early" is the candidate gate, reported whether or not the guard accepts it."""
-    layouts = layouts or actions.study_layouts()
+    """The policy "early" is the candidate gate, reported whether or not the guard accepts it.
+
+    `seed` draws the layouts if none are given, the random moves and the random weights.
+    """
+    layouts = layouts or actions.study_layouts(seed)
     out = Path(out)
     setup = evaluation.Setup("study", model.name, head_layers(model, (0.25, 0.5, 0.75)))
-    protocol = evaluation.begin(out, setup, _protocol(layouts), overwrite=overwrite)
+    protocol = evaluation.begin(
+        out, setup, {**_protocol(layouts), "seed": seed}, overwrite=overwrite
+    )
 
     examples = actions.action_examples(layouts)
     cache = capture(model, examples, layers=setup.layers, out=out / "cache", overwrite=overwrite)
@@ -90,11 +125,12 @@ def run_study(
     task = Task(
         states=actions.states_of(layouts, "test"),
         episodes=actions.states_of(layouts, "episodes"),
-        batch_size=1,
     )
     trials, report = try_gates(
         model, EarlyExit(heads, candidate), actions.state_example, split_of(cache, "test"), task
     )
+    baselines = _baselines(model, layouts, out / "random-cache", seed=seed, overwrite=overwrite)
+    trials |= {name: try_policy(policy, task) for name, policy in baselines.items()}
     trials["bfs"] = try_policy(actions.bfs_policy, task)
 
     if candidate.threshold is None:
@@ -102,6 +138,9 @@ def run_study(
     else:
         verdict = "accepted it" if accepted else "rejected it, so the saved gate runs at full depth"
         note = f"The candidate is {report.gate}. The guard {verdict}."
+    tables = {"guard": checks}
+    if is_study_model(TEXT_MODEL, model.identifying_facts()):
+        tables["published"] = pd.DataFrame(PUBLISHED)
     return evaluation.finish(
         out,
         setup,
@@ -111,9 +150,37 @@ def run_study(
         cache=cache,
         deployed=deployed,
         findings={"guard": checks.to_dict("records"), "deployed": "early" if accepted else "full"},
-        notes=[note, _CAVEAT],
-        tables={"guard": checks},
+        notes=[note, _CAVEAT, _baselines_note(trials)],
+        tables=tables,
     )
+
+
+def _baselines(
+    model: Model, layouts: Sequence[Layout], out: Path, *, seed: int, overwrite: bool
+) -> dict[str, Policy]:
+    """What gives right moves without anything that the model has learnt."""
+    train = actions.states_of(layouts, "train")
+    tune = actions.states_of(layouts, "tune")
+    untrained = with_random_weights(model, seed)
+    examples = actions.action_examples(layouts)
+    cache = capture(untrained, examples, layers="final", out=out, overwrite=overwrite)
+    head = fit_probes(cache, "move", baselines=False).best
+    return {
+        "chance": raw_baselines.chance_policy(seed),
+        "constant move": raw_baselines.constant_policy(train),
+        "linear on the raw grid": raw_baselines.linear_policy(train, tune, raw_baselines.flat_grid),
+        "random weights": head_policy(untrained, head, actions.state_example),
+    }
+
+
+def _baselines_note(trials: Mapping[str, Trial]) -> str:
+    full = trials["full"]
+    layouts = [state.name for state in full.states]
+    gains = []
+    for name in ("random weights", "linear on the raw grid"):
+        gain = interval(group_mean(full.optimal.astype(int) - trials[name].optimal, layouts))
+        gains.append(f"{gain.value:+.3f} ({gain.low:+.3f} to {gain.high:+.3f}) over {name}")
+    return f"In the share of optimal moves, full depth gains {', and '.join(gains)}."
 
 
 def _protocol(layouts: Sequence[Layout]) -> dict[str, Json]:

@@ -12,7 +12,7 @@ from interp.examples import Example
 from interp.mazes.prompts import PROMPTS
 from interp.mazes.task.generator import fixed_set
 from interp.mazes.task.maze import Cell, Maze
-from interp.mazes.task.pictures import cell_boxes, draw
+from interp.mazes.task.pictures import CELL_SIZE, cell_boxes, draw
 from interp.text import Label
 
 CONDITIONS = ("axes", "no-axes")
@@ -35,7 +35,10 @@ PUBLISHED_AT_0 = {"separation": (0.046, 0.042)}
 
 @checked(mazes=list_of(MAZE, "a list of mazes"), conditions=list_of(TEXT, "a list of names"))
 def examples(
-    mazes: Iterable[Maze] | None = None, *, conditions: Iterable[str] = CONDITIONS
+    mazes: Iterable[Maze] | None = None,
+    *,
+    conditions: Iterable[str] = CONDITIONS,
+    cell_size: int = CELL_SIZE,
 ) -> Iterator[Example]:
     """Each maze (by default the fixed twelve) as a picture with axes, and as one without."""
     conditions = list(conditions)
@@ -46,8 +49,8 @@ def examples(
                 f"{maze.name}-{condition}",
                 PROMPTS["solve-image-moves"],
                 system=PROMPTS["system-image"],
-                image=draw(maze, axes=axes),
-                regions=cell_boxes(maze, axes=axes),
+                image=draw(maze, axes=axes, cell_size=cell_size),
+                regions=cell_boxes(maze, axes=axes, cell_size=cell_size),
                 region_labels=cell_labels(maze),
                 labels={"condition": condition, "level": maze.level, "maze": maze.to_text()},
                 group=maze.name,
@@ -73,7 +76,9 @@ def processor_options(model_type: str) -> dict[str, dict[str, int]]:
 
 
 @checked(cell=CELL)
-def pair(maze: Maze, cell: Cell | None = None) -> tuple[Example, Example, tuple[str, str]]:
+def pair(
+    maze: Maze, cell: Cell | None = None, *, cell_size: int = CELL_SIZE
+) -> tuple[Example, Example, tuple[str, str]]:
     """Two pictures that differ in one cell, wall then floor, asked about; and the answers."""
     cell = cell or maze.path[len(maze.path) // 2]
     if not maze.contains(cell) or cell in (maze.start, maze.goal):
@@ -82,8 +87,8 @@ def pair(maze: Maze, cell: Cell | None = None) -> tuple[Example, Example, tuple[
     question = f"What is at row {row}, column {column} of this maze? Answer Wall or Floor."
 
     def version(name: str, walls: frozenset[Cell]) -> Example:
-        image = draw(replace(maze, walls=walls), axes=True)
-        regions = cell_boxes(maze, axes=True)
+        image = draw(replace(maze, walls=walls), axes=True, cell_size=cell_size)
+        regions = cell_boxes(maze, axes=True, cell_size=cell_size)
         return Example(f"{maze.name}-{name}", question, image=image, regions=regions)
 
     wall = version("wall", maze.walls | {cell})

@@ -12,19 +12,16 @@ from interp.cache.reading import Cache
 from interp.capturing.run import capture
 from interp.errors import InputError
 from interp.examples import Example
-from interp.inference.predicting import Predictor
 from interp.layers import Layer
 from interp.mazes import actions, evaluation, raw_baselines
-from interp.mazes.actions import Layout, Policy
+from interp.mazes.actions import Layout
 from interp.mazes.exit_study import head_layers, split_of
 from interp.mazes.task.maze import Maze
-from interp.mazes.trials import LivePolicy, Task, Trial, n_right_by_head, try_gates, try_policy
-from interp.models.model import Model
+from interp.mazes.trials import Task, Trial, head_policy, try_gates, try_policy
+from interp.models.model import Model, with_random_weights
 from interp.probing.fitting import Probes, fit_probes
-from interp.probing.gating import EarlyExit, certify_gate, readouts
-from interp.probing.heads import Head
+from interp.probing.gating import best_head, certify_gate, readouts
 from interp.text import Json
-from probes import Gate
 
 N_LAYOUTS = {"train": 188, "tune": 50, "calibration": 150, "test": 100}
 N_STATES = {"train": 80, "tune": 40, "calibration": 24, "test": 8}
@@ -92,24 +89,26 @@ def run_navigator(
     _, tune, test = probes.split
     policy = certify_gate(probes, split_of(cache, "calibration"))
 
-    best = _best_head(policy.heads, tune)
-    untrained = Model(replace(model.recipe, random_seed=seed), processor=model.processor)
+    best = policy.heads[best_head(readouts(policy.heads, tune))]
+    untrained = with_random_weights(model, seed)
     untrained_cache = _capture_cells(
         untrained, examples, [best.layer], out / "random-cache", overwrite=overwrite
     )
     train_states = actions.states_of(layouts, "train")
     tune_states = actions.states_of(layouts, "tune")
+    untrained_head = _fit_moves(untrained_cache).best
     baselines = {
-        _ALONE.format(layer=best.layer): _fixed_depth(model, best),
-        _RANDOM.format(layer=best.layer): _fixed_depth(untrained, _fit_moves(untrained_cache).best),
-        _LINEAR: raw_baselines.linear_policy(train_states, tune_states, penalties=PENALTIES),
+        _ALONE.format(layer=best.layer): head_policy(model, best, cell_example),
+        _RANDOM.format(layer=best.layer): head_policy(untrained, untrained_head, cell_example),
+        _LINEAR: raw_baselines.linear_policy(
+            train_states, tune_states, raw_baselines.raw_cells, penalties=PENALTIES, any_of=True
+        ),
         _MLP: raw_baselines.mlp_policy(train_states, tune_states, seed=seed),
     }
 
     task = Task(
         states=actions.states_of(layouts, "test"),
         episodes=actions.states_of(layouts, "episodes"),
-        batch_size=200,
     )
     trials, report = try_gates(model, policy, cell_example, test, task)
     for name, baseline in baselines.items():
@@ -161,16 +160,6 @@ def _fit_moves(cache: Cache) -> Probes:
     )
 
 
-def _best_head(heads: Sequence[Head], tune: Cache) -> Head:
-    """The shallowest of those that are right on the most tuning states."""
-    n_right = n_right_by_head(readouts(heads, tune))
-    return heads[n_right.index(max(n_right))]
-
-
-def _fixed_depth(model: Model, head: Head) -> Policy:
-    return LivePolicy(Predictor(model, EarlyExit([head], Gate())), cell_example)
-
-
 def _gains_note(trials: Mapping[str, Trial], layer: Layer) -> str:
     goals = {name: trial.counts.goals for name, trial in trials.items()}
     trained = goals[_ALONE.format(layer=layer)]
@@ -179,5 +168,6 @@ def _gains_note(trials: Mapping[str, Trial], layer: Layer) -> str:
         f"In goals, at the best fixed depth trained weights add {trained - untrained:+} to random "
         f"ones, {trained - goals[_LINEAR]:+} to the same head on raw cells and "
         f"{trained - goals[_MLP]:+} to an MLP on the raw grid. "
-        f"The gate adds {goals['early'] - trained:+} to that depth."
+        f"The gate adds {goals['early'] - trained:+} to that depth. With "
+        f"{trials['early'].counts.episodes} episodes, a few goals either way are noise."
     )

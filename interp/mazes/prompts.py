@@ -57,6 +57,10 @@ PROMPTS = {
     "point-cell": (
         f"Where is the middle of the cell at (row, column) $cell, counting from zero? {_POINT}"
     ),
+    "points": (
+        "Mark the route from S to E with a point in the middle of every cell on it, in order. "
+        f'Reply with nothing but a JSON list of {{"point_2d": [x, y]}} objects. {_SCALE}'
+    ),
     "polyline": (
         "Draw the route from S to E as a line through the middle of S, of each corner and of E, "
         'in that order. Reply with nothing but a JSON list of {"point_2d": [x, y]} objects. '

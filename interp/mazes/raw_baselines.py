@@ -1,6 +1,7 @@
-"""The navigator's baselines that need no model: policies fitted on one-hot grids."""
+"""Baselines that need no model: chance, and policies fitted on one-hot grids."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,36 +13,52 @@ from interp.mazes.actions import CLASSES, Policy, nearby_cells, optimal_actions
 from interp.mazes.task.maze import TYPES, Maze
 from interp.probing import targets
 from probes import Design, fit_heads
-from probes.tuning import log_loss
+from probes.tuning import PENALTIES, log_loss
 
 _MLP_WIDTH = 256
 _N_EPOCHS = 60
 _BATCH_SIZE = 256
 
 
+def chance_policy(seed: int) -> Policy:
+    rng = random.Random(seed)
+    return lambda states: rng.choices(CLASSES, k=len(states))
+
+
+def constant_policy(train: Sequence[Maze]) -> Policy:
+    """Always the move that is optimal in the most training states."""
+    move = CLASSES[int((_targets(train) > 0).sum(0).argmax())]
+    return lambda states: [move] * len(states)
+
+
 def linear_policy(
-    train: Sequence[Maze], tune: Sequence[Maze], *, penalties: Sequence[float]
+    train: Sequence[Maze],
+    tune: Sequence[Maze],
+    features: Callable[[Sequence[Maze]], Float[Tensor, "state feature"]],
+    *,
+    penalties: Sequence[float] = PENALTIES,
+    any_of: bool = False,
 ) -> Policy:
-    """The navigator's kind of head, on the raw contents of the cells that it reads."""
+    """A probe's kind of head, on `flat_grid` or `raw_cells`."""
     # fit_heads fits a head for each layer, so the features get a layer axis of one.
     ((head, _),) = fit_heads(
-        Design(_raw_cells(train)[None]),
+        Design(features(train)[None]),
         _targets(train),
-        _raw_cells(tune)[None],
+        features(tune)[None],
         _targets(tune),
         classes=CLASSES,
         penalties=penalties,
-        any_of=True,
+        any_of=any_of,
     )
-    return lambda states: head.predict(_raw_cells(states))
+    return lambda states: head.predict(features(states))
 
 
 def mlp_policy(train: Sequence[Maze], tune: Sequence[Maze], *, seed: int) -> Policy:
     """A small MLP on the whole raw grid."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        mlp = _fit_mlp(_flat_grid(train), _targets(train), _flat_grid(tune), _targets(tune))
-    return lambda states: [CLASSES[index] for index in mlp(_flat_grid(states)).argmax(1)]
+        mlp = _fit_mlp(flat_grid(train), _targets(train), flat_grid(tune), _targets(tune))
+    return lambda states: [CLASSES[index] for index in mlp(flat_grid(states)).argmax(1)]
 
 
 def _targets(states: Sequence[Maze]) -> Float[Tensor, "state action"]:
@@ -53,11 +70,11 @@ def _one_hot_grid(states: Sequence[Maze]) -> Float[Tensor, "state cell type"]:
     return F.one_hot(torch.tensor(types), len(TYPES)).float()
 
 
-def _flat_grid(states: Sequence[Maze]) -> Float[Tensor, "state feature"]:
+def flat_grid(states: Sequence[Maze]) -> Float[Tensor, "state feature"]:
     return _one_hot_grid(states).flatten(1)
 
 
-def _raw_cells(states: Sequence[Maze]) -> Float[Tensor, "state feature"]:
+def raw_cells(states: Sequence[Maze]) -> Float[Tensor, "state feature"]:
     """For each cell that the heads read, its place and type as one one-hot vector."""
     places = torch.tensor([_one_hot_places(state) for state in states]).float()
     features = einsum(

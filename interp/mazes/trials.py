@@ -13,12 +13,17 @@ from interp.cache.reading import Cache
 from interp.examples import Example
 from interp.inference.predicting import Predictor
 from interp.layers import Layer
-from interp.mazes.actions import CLASSES, Episode, Policy, optimal_actions, play, step
+from interp.mazes.actions import CLASSES, MAX_ACTIONS, Episode, Policy, optimal_actions, play, step
 from interp.mazes.task.maze import Maze
 from interp.models.model import Model
 from interp.probing.gating import EarlyExit, readouts
+from interp.probing.heads import Head
 from interp.text import Json
 from probes import Gate, Readouts
+from probes.gate import fixed_depth
+
+_N_TIMED = 32
+_BATCH_SIZE = 200
 
 
 class Trace(TypedDict):
@@ -59,7 +64,6 @@ class Task:
     """Held-out states, each to be given one action."""
     episodes: Sequence[Maze]
     """Mazes to be played from their start."""
-    batch_size: int
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,8 @@ class Counts:
 class Details:
     legal_actions: int
     """In all episodes together."""
+    detours: int
+    """In the episodes that reached the goal: actions beyond those of a shortest path."""
     mean_ms: float
     median_ms: float
 
@@ -92,7 +98,7 @@ class Trial:
     states: Sequence[Maze]
     actions: list[str]
     milliseconds: list[float]
-    """For one action, in each batch of states."""
+    """For each action that was asked for alone."""
     episodes: list[Episode]
     traces: list[Trace]
     """For a live policy: those of the states, then those of the episodes."""
@@ -118,6 +124,7 @@ class Trial:
     def details(self) -> Details:
         return Details(
             legal_actions=sum(episode.n_legal for episode in self.episodes),
+            detours=sum(len(e.actions) - len(e.maze.solution) for e in self.episodes if e.reached),
             mean_ms=float(np.mean(self.milliseconds)),
             median_ms=float(np.median(self.milliseconds)),
         )
@@ -130,18 +137,37 @@ class Trial:
     def episode_traces(self) -> list[Trace]:
         return self.traces[len(self.states) :]
 
+    @property
+    def episode_depths(self) -> list[list[int]]:
+        """For a live policy: the blocks that ran for each action of each episode."""
+        depths: list[list[int]] = [[] for _ in self.episodes]
+        traces = iter(self.episode_traces)
+        # Episodes are played side by side, so the traces come turn by turn.
+        for turn in range(MAX_ACTIONS if self.traces else 0):
+            for episode, of_episode in zip(self.episodes, depths, strict=True):
+                if turn < len(episode.actions):
+                    of_episode.append(len(next(traces)["blocks"]))
+        return depths
+
 
 def try_policy(policy: Policy, task: Task) -> Trial:
+    """The first few states are given one at a time, and timed. The rest come in batches."""
     actions: list[str] = []
     milliseconds = []
-    for start in range(0, len(task.states), task.batch_size):
-        batch = list(task.states[start : start + task.batch_size])
+    for state in task.states[:_N_TIMED]:
         began = time.perf_counter()
-        actions += policy(batch)
-        milliseconds.append(1000 * (time.perf_counter() - began) / len(batch))
+        actions += policy([state])
+        milliseconds.append(1000 * (time.perf_counter() - began))
+    for start in range(_N_TIMED, len(task.states), _BATCH_SIZE):
+        actions += policy(list(task.states[start : start + _BATCH_SIZE]))
     episodes = play(policy, task.episodes)
     traces = policy.traces if isinstance(policy, LivePolicy) else []
     return Trial(task.states, actions, milliseconds, episodes, traces)
+
+
+def head_policy(model: Model, head: Head, make_example: Callable[[Maze], Example]) -> Policy:
+    """One head always answers."""
+    return LivePolicy(Predictor(model, EarlyExit([head], Gate())), make_example)
 
 
 @dataclass(frozen=True)
@@ -206,8 +232,7 @@ def try_gates(
 
 def n_right_by_head(rows: Readouts) -> list[int]:
     """How many rows each head gets right when every row exits there."""
-    gates = [Gate(threshold=0.0, earliest=head) for head in range(len(rows.depths))]
-    return [int(rows.right(gate).sum()) for gate in gates]
+    return [int(rows.right(fixed_depth(head)).sum()) for head in range(len(rows.depths))]
 
 
 def _check_against_cache(traces: Sequence[Trace], cached: Readouts, gate: Gate) -> int:

@@ -14,6 +14,7 @@ import transformers
 
 from caches import digest
 from interp.arguments import COUNT, DICT, FUNCTION, INDEX, PATH, SWITCH, TEXT, checked, of_class
+from interp.defaults import ModelFacts
 from interp.errors import InputError
 from interp.models import weights
 from interp.models.architecture import architecture_of, is_causal_decoder
@@ -159,6 +160,11 @@ class Model:
         self._structure_as_loaded = weights.structure_id(module)
         return module
 
+    def identifying_facts(self) -> ModelFacts:
+        is_random = self.recipe.random_seed is not None
+        shape = (self.architecture.model_type, self.n_layers, self.d_model)
+        return ModelFacts(self.name, shape, is_random)
+
     def settings(self) -> ModelSettings:
         return ModelSettings(
             weights=self.weights_id(),
@@ -205,6 +211,16 @@ class Model:
                 fetch_weights(self.recipe, self.folder)
                 self._id_as_loaded = checkpoint_id(self.folder)
         return self._id_as_loaded
+
+
+def with_random_weights(model: Model, seed: int) -> Model:
+    """The same architecture and processor, untrained."""
+    if model.folder is not None:
+        return Model(replace(model.recipe, random_seed=seed), processor=model.processor)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        module = type(model.loaded())(model.config).to(model.device, model.dtype).eval()
+    return Model(replace(model.recipe, random_seed=seed), module, model.processor)
 
 
 @checked(

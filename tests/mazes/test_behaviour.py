@@ -20,7 +20,7 @@ def no_figure_files(monkeypatch):
 
 def test_the_dry_run_is_right_everywhere(tmp_path):
     result = run_behaviour(out=tmp_path)
-    assert result.marks["correct"].all() and len(result.marks) == 48 + 24 + 96 + 10 + 72 + 48
+    assert result.marks["correct"].all() and len(result.marks) == 48 + 24 + 96 + 10 + 72 + 48 + 48
     assert {name: table["condition"].tolist() for name, table in result.tables.items()} == {
         name: list(counts) for name, counts in PUBLISHED.items()
     }

@@ -19,6 +19,7 @@ from interp.probing.fitting import fit_probes
 from interp.text import Label
 
 _N_FOLDS = 4
+MIN_MAZES = _N_FOLDS
 
 
 def spoken_and_probed(

@@ -191,18 +191,28 @@ def pointing(mazes: Sequence[Maze]) -> Iterator[Question]:
             )
 
 
+def points(mazes: Sequence[Maze]) -> Iterator[Question]:
+    """Draw the route as a point on each of its cells."""
+    return (_drawn_route("points", maze, maze.path) for maze in mazes)
+
+
 def polyline(mazes: Sequence[Maze]) -> Iterator[Question]:
-    """Draw the route as points in the picture."""
-    for maze in mazes:
-        yield Question(
-            experiment="polyline",
-            id=f"polyline-{maze.name}",
-            maze=maze,
-            view="axes",
-            prompt="polyline",
-            known=_points_json(maze, maze.corners, axes=True),
-            mark=partial(marking.mark_polyline, maze=maze),
-        )
+    """Draw the route as points on its ends and corners."""
+    return (_drawn_route("polyline", maze, maze.corners) for maze in mazes)
 
 
-EXPERIMENTS = {make.__name__: make for make in (solve, minimal, lookup, size, pointing, polyline)}
+def _drawn_route(experiment: str, maze: Maze, cells: Sequence[Cell]) -> Question:
+    return Question(
+        experiment=experiment,
+        id=f"{experiment}-{maze.name}",
+        maze=maze,
+        view="axes",
+        prompt=experiment,
+        known=_points_json(maze, cells, axes=True),
+        mark=partial(marking.mark_polyline, maze=maze),
+    )
+
+
+EXPERIMENTS = {
+    make.__name__: make for make in (solve, minimal, lookup, size, pointing, points, polyline)
+}

@@ -3,25 +3,26 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 
 from caches import digest
 from interp import display
-from interp.arguments import PATH, TEXT, checked, list_of
-from interp.defaults import is_study_model
+from interp.arguments import MAZE, PATH, TEXT, checked, list_of
+from interp.defaults import IMAGE_MODEL, is_study_model
 from interp.errors import InputError, listed
 from interp.mazes import drawings
 from interp.mazes.behaviour.files import export_questions, read_prompts
-from interp.mazes.behaviour.probed import spoken_and_probed
+from interp.mazes.behaviour.probed import MIN_MAZES, spoken_and_probed
 from interp.mazes.behaviour.questions import EXPERIMENTS, Question
 from interp.mazes.behaviour.replies import Replies, ReplyText, ask, read_replies
 from interp.mazes.behaviour.tables import experiment_table
 from interp.mazes.task.generator import fixed_set
 from interp.mazes.task.maze import Maze
 from interp.models.model import Model
+from interp.results.files import file_name
 from interp.results.model_sources import model_options, model_source
 from interp.results.provenance import Provenance, file_source
 from interp.results.result import Contents, Result
@@ -64,12 +65,18 @@ class _Transcript:
     """A note on where the replies came from."""
 
 
-@checked(experiment=TEXT, replies=PATH, prompts=list_of(PATH, "a list of paths"))
+@checked(
+    experiment=TEXT,
+    mazes=list_of(MAZE, "a list of mazes"),
+    replies=PATH,
+    prompts=list_of(PATH, "a list of paths"),
+)
 def run_behaviour(
     model: Model | None = None,
     experiment: str = "all",
     *,
     out: str | os.PathLike[str],
+    mazes: Sequence[Maze] | None = None,
     replies: str | os.PathLike[str] | None = None,
     prompts: Sequence[str | os.PathLike[str]] = (),
     max_new_tokens: int = 2048,
@@ -78,7 +85,8 @@ def run_behaviour(
 ) -> Behaviour:
     """Score a model, or a file of `replies`, or with neither the known solutions.
 
-    Each file in `prompts` replaces the built-in prompt of its name, as in lookup.txt.
+    `mazes` are by default the fixed twelve. Each file in `prompts` replaces the built-in prompt
+    of its name, as in lookup.txt.
     """
     if experiment not in (*EXPERIMENTS, "all"):
         raise InputError(
@@ -86,7 +94,7 @@ def run_behaviour(
         )
     out = Path(out)
     prompt_texts = read_prompts(prompts)
-    mazes = fixed_set()
+    mazes = fixed_set() if mazes is None else _with_distinct_names(mazes)
     questions = [question for make in EXPERIMENTS.values() for question in make(mazes)]
 
     if replies is not None:
@@ -107,20 +115,22 @@ def run_behaviour(
         )
 
     marks, scores = _mark_replies(transcript)
-    published = _has_published_counts(model)
+    published = model is not None and is_study_model(IMAGE_MODEL, model.identifying_facts())
     tables = {
         name: experiment_table(name, experiment_marks, published=published)
         for name, experiment_marks in marks.groupby("experiment", sort=False)
     }
-    if model is not None and "lookup" in tables:
+    if model is not None and "lookup" in tables and len(set(mazes)) >= MIN_MAZES:
         tables["spoken-and-probed"] = spoken_and_probed(
             model, transcript.questions, prompt_texts, marks, out=out, overwrite=overwrite
         )
     notes = [transcript.origin, "low and high bound the share correct, at 95%, over mazes."]
     if published:
         notes.append("published is the study's count, on its own mazes and prompts.")
+        notes.append("Its replies to minimal had a median of about 1,786 characters for text.")
     options: dict[str, Json] = {
         "experiments": list(marks["experiment"].unique()),
+        "mazes": digest([maze.to_text() for maze in mazes])[:8],
         "prompts": digest(prompt_texts)[:8] if prompts else "built in",
     }
     sources = []
@@ -134,6 +144,16 @@ def run_behaviour(
     behaviour = Behaviour(marks, tables, notes, scores, by_question, provenance)
     behaviour.save(out)
     return behaviour
+
+
+def _with_distinct_names(mazes: Sequence[Maze]) -> list[Maze]:
+    """Names are parts of the questions' ids and of file names."""
+    if not mazes:
+        raise InputError("mazes must hold one maze at least.")
+    names = [file_name(maze.name) for maze in mazes]
+    if len({name.lower() for name in names}) < len(names):
+        names = [f"{name}-{number}" for number, name in enumerate(names, 1)]
+    return [replace(maze, name=name) for maze, name in zip(mazes, names, strict=True)]
 
 
 def _select(questions: Sequence[Question], experiment: str) -> list[Question]:
@@ -196,13 +216,9 @@ def _mark_replies(transcript: _Transcript) -> tuple[pd.DataFrame, str]:
             "id": question.id,
             "maze": question.maze.name,
             "level": question.maze.level,
+            "n_characters": len(reply.text),
         }
         rows += [{**about_question, **mark} for mark in marks]
         scored = {"id": question.id, "reply": reply.text, "marks": marks}
         json_lines.append(json.dumps(scored) + "\n")
     return pd.DataFrame(rows), "".join(json_lines)
-
-
-def _has_published_counts(model: Model | None) -> bool:
-    """Whether this is the study's model, with its trained weights."""
-    return model is not None and is_study_model(model.name) and model.recipe.random_seed is None

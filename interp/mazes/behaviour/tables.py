@@ -30,6 +30,7 @@ PUBLISHED = {
         "coordinate, no-axes": "0/12",
         "overall": "5/30",
     },
+    "points": {"returned JSON": "0/3", "started at S": "", "ended at E": "", "solved": ""},
     "polyline": {
         "returned JSON": "3/3",
         "started at S": "3/3",
@@ -59,7 +60,7 @@ def interval_over_mazes(marks: pd.DataFrame, column: str) -> tuple[float, float]
 
 
 def experiment_table(experiment: str, marks: pd.DataFrame, *, published: bool) -> pd.DataFrame:
-    """A row for each condition: counts by level and in total, an interval, and the failures."""
+    """A row for each condition: counts by level and in total, an interval, length and failures."""
     rows = []
     for condition, chosen in by_condition(experiment, marks):
         row: dict[str, Label] = {"condition": condition}
@@ -67,6 +68,7 @@ def experiment_table(experiment: str, marks: pd.DataFrame, *, published: bool) -
             row[f"L{level:.0f}"] = count_text(correct)
         row["total"] = count_text(chosen["correct"])
         row["low"], row["high"] = interval_over_mazes(chosen, "correct")
+        row["median_characters"] = round(chosen.drop_duplicates("id")["n_characters"].median())
         if published:
             row["published"] = PUBLISHED[experiment][condition]
         causes = Counter(chosen["cause"].dropna()).most_common()

@@ -64,8 +64,9 @@ def generate(
     decision_points: int | Bounds | None = None,
     dead_ends: int | Bounds | None = None,
     density: float | Bounds | None = None,
+    move_start: bool = False,
 ) -> Maze:
-    """A maze with a wall border, S at (1, 1) and exactly one way to E.
+    """A maze with a wall border and exactly one way to E. S is at (1, 1) unless `move_start`.
 
     Each control is a value or inclusive (low, high) bounds. Corridors lie on every other row and
     column, so solution lengths are even, and a single density is met to within a cell.
@@ -89,7 +90,8 @@ def generate(
     for _ in range(n_attempts if step_counts else 0):
         n_steps = rng.choice(step_counts)
         n_open = rng.choice([n for n in room_counts if n > n_steps])
-        path = _wander(rng, size, n_steps)
+        start = rng.choice(sorted(_rooms(size))) if move_start else _START
+        path = _wander(rng, size, start, n_steps)
         if not path:
             continue
         maze = _branch(
@@ -126,10 +128,10 @@ def _door(a: Cell, b: Cell) -> Cell:
     return (a[0] + b[0]) // 2, (a[1] + b[1]) // 2
 
 
-def _wander(rng: random.Random, size: int, n_steps: int) -> list[Cell]:
+def _wander(rng: random.Random, size: int, start: Cell, n_steps: int) -> list[Cell]:
     """The rooms of a solution of `n_steps` steps, or none if the search fails."""
-    unvisited = _rooms(size) - {_START}
-    path = [_START]
+    unvisited = _rooms(size) - {start}
+    path = [start]
     # Depth-first search, which backs out of corners until the way is long enough.
     while path and len(path) <= n_steps:
         if onward := _rooms_beside(path[-1], unvisited):
@@ -184,7 +186,9 @@ def _branch(
 
 
 @checked(n_mazes=COUNT, size=COUNT, seed=WHOLE)
-def graded(n_mazes: int = 12, *, size: int = 13, seed: int = 0) -> list[Maze]:
+def graded(
+    n_mazes: int = 12, *, size: int = 13, seed: int = 0, move_start: bool = False
+) -> list[Maze]:
     """Distinct mazes spread evenly over four levels, whose bounds scale with the size."""
     if n_mazes < 1:
         raise InputError(f"The number of mazes must be at least 1, not {n_mazes}.")
@@ -192,12 +196,15 @@ def graded(n_mazes: int = 12, *, size: int = 13, seed: int = 0) -> list[Maze]:
     for index in range(n_mazes):
         number = index // len(_LEVELS)
         level = index % len(_LEVELS) + 1
-        maze = _new_maze(size, _scaled(_LEVELS[level], size), seed=f"{seed}/{index}", taken=mazes)
+        bounds = _scaled(_LEVELS[level], size)
+        maze = _new_maze(size, bounds, seed=f"{seed}/{index}", taken=mazes, move_start=move_start)
         mazes[replace(maze, name=f"L{level}-{number}", level=level)] = None
     return sorted(mazes, key=lambda maze: maze.level or 0)
 
 
-def _new_maze(size: int, level: _Level, *, seed: str, taken: Collection[Maze]) -> Maze:
+def _new_maze(
+    size: int, level: _Level, *, seed: str, taken: Collection[Maze], move_start: bool
+) -> Maze:
     for attempt in range(50):
         maze = generate(
             size,
@@ -205,6 +212,7 @@ def _new_maze(size: int, level: _Level, *, seed: str, taken: Collection[Maze]) -
             solution_length=level.solution_length,
             decision_points=level.decision_points,
             density=level.density,
+            move_start=move_start,
         )
         if maze not in taken:
             return maze

@@ -9,7 +9,7 @@ from interp.arguments import checked
 from interp.geometry import Boxes, grid_boxes
 from interp.mazes.task.maze import Cell, Maze
 
-CELL = 40
+CELL_SIZE = 40
 MARGIN = 32
 _POINT_SCALE = 1000
 """Points run from 0 to this over the whole picture."""
@@ -24,26 +24,26 @@ class _Frame(NamedTuple):
     height: int
 
 
-def _frame(maze: Maze, axes: bool) -> _Frame:
+def _frame(maze: Maze, axes: bool, cell_size: int = CELL_SIZE) -> _Frame:
     margin = MARGIN if axes else 0
-    return _Frame(margin, margin + CELL * maze.n_columns, margin + CELL * maze.n_rows)
+    return _Frame(margin, margin + cell_size * maze.n_columns, margin + cell_size * maze.n_rows)
 
 
-def cell_boxes(maze: Maze, *, axes: bool) -> Boxes:
+def cell_boxes(maze: Maze, *, axes: bool, cell_size: int = CELL_SIZE) -> Boxes:
     """Where `draw` puts each cell, row by row."""
-    margin, width, height = _frame(maze, axes)
+    margin, width, height = _frame(maze, axes, cell_size)
     return grid_boxes(maze.n_rows, maze.n_columns, box=(margin, margin, width, height))
 
 
 @checked()
-def draw(maze: Maze, *, axes: bool = False) -> Image.Image:
-    """40 pixels a cell. With `axes`, numbers fill a 32-pixel margin above and to the left."""
-    frame = _frame(maze, axes)
+def draw(maze: Maze, *, axes: bool = False, cell_size: int = CELL_SIZE) -> Image.Image:
+    """`cell_size` is in pixels. With `axes`, numbers fill a 32-pixel margin above and left."""
+    frame = _frame(maze, axes, cell_size)
     image = Image.new("RGB", (frame.width, frame.height), "white")
     pen = ImageDraw.Draw(image)
-    letter_font = ImageFont.load_default(26)
-    number_font = ImageFont.load_default(16)
-    boxes = cell_boxes(maze, axes=axes).int().tolist()
+    letter_font = ImageFont.load_default(round(0.65 * cell_size))
+    number_font = ImageFont.load_default(min(16, cell_size // 2))
+    boxes = cell_boxes(maze, axes=axes, cell_size=cell_size).int().tolist()
     for cell, (x0, y0, x1, y1) in zip(maze.cells, boxes, strict=True):
         row, column = cell
         x = (x0 + x1) // 2
@@ -62,8 +62,8 @@ def point_cell(maze: Maze, point: Sequence[float], *, axes: bool = True) -> Cell
     """The cell under (x, y), from 0 to 1000 over the whole picture. It may be off the grid."""
     frame = _frame(maze, axes)
     x, y = point
-    row = (y / _POINT_SCALE * frame.height - frame.margin) // CELL
-    column = (x / _POINT_SCALE * frame.width - frame.margin) // CELL
+    row = (y / _POINT_SCALE * frame.height - frame.margin) // CELL_SIZE
+    column = (x / _POINT_SCALE * frame.width - frame.margin) // CELL_SIZE
     return int(row), int(column)
 
 
@@ -71,6 +71,6 @@ def cell_point(maze: Maze, cell: Cell, *, axes: bool = True) -> list[int]:
     """The middle of a cell as [x, y], from 0 to 1000 over the whole picture."""
     frame = _frame(maze, axes)
     row, column = cell
-    x = frame.margin + CELL * (column + 0.5)
-    y = frame.margin + CELL * (row + 0.5)
+    x = frame.margin + CELL_SIZE * (column + 0.5)
+    y = frame.margin + CELL_SIZE * (row + 0.5)
     return [round(_POINT_SCALE * x / frame.width), round(_POINT_SCALE * y / frame.height)]
