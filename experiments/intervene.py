@@ -50,8 +50,8 @@ class Options(InputOptions, AnswerOptions, ModelOptions):
     """steer: a saved head, whose unit direction is used instead."""
     test_inputs: list[str] | None = None
     """steer: the examples to score. By default half of the groups of --inputs are held out."""
-    scale: float = 1.0
-    """steer: how many times the direction is added for the replies."""
+    scale: float | None = None
+    """steer: how many times the direction is added for the replies: 1, or 0.1 if relative."""
     scales: list[float] | None = None
     """steer: the same for the scores. By default -2, -1, 1 and 2 times --scale."""
     relative: bool = False

@@ -43,7 +43,9 @@ def run_command(
         print(f"Error: {error}{hint}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
-        print("Interrupted. The same command resumes a capture or a generation.", file=sys.stderr)
+        print(
+            "Interrupted. The same command resumes a capture, scores or replies.", file=sys.stderr
+        )
         raise SystemExit(130) from None
     finally:
         log.removeHandler(handler)

@@ -22,7 +22,7 @@ WRONG_FOR = {
     "vectors labels": [TENSOR, {1: "up"}],
     "temperature top_p": [-1, "0.7"],
     "scales": [2, ["2"]],
-    "method": ["typo", 5],
+    "method reference metric": ["typo", 5],
     "cache other calibration run fitted_on": [TENSOR, [1, 2]],
     "layer": ["last", 1.5, [1, 2], -1],
     "layers": ["all", [1.5], slice(0, 2)],
@@ -38,14 +38,14 @@ WRONG_FOR = {
     "scale": ["2", float("nan")],
     "seed random_seed": [1.5, [1]],
     "top max_new_tokens batch_size workers max_image_tokens n_rows n_columns size n_mazes "
-    "max_rows top_k n": [0, 2.5, "3"],
+    "max_rows top_k n cell_size": [0, 2.5, "3"],
     "n_random n_replies n_images index region": [-1, "a"],
     "risk confidence": [0, 5, 95, "0.05"],
     "shares": [0, [0.8, 0.2]],
     "split": [5, 0.2, (0.6, 0.2, 0.2)],
     "penalties": [0.1, [-1.0], ["strong"]],
     "progress overwrite controls transfer strict any_of baselines keep_warm thinking signed axes "
-    "relative finished trust_remote_code": ["no", 0.5],
+    "move_start relative finished trust_remote_code": ["no", 0.5],
     "folder out path stem replies": [5, ""],
     "direction vector values value token_boxes region_boxes": ["up", [["a"]], None],
     "curves curve table": ["similarity.csv", TENSOR],
@@ -76,7 +76,7 @@ METHODS = {
     "Cache": "add_labels at batches example image read read_layer region_boxes regions row_spec select split "
     "table token_boxes vectors",
     "Head": "predict direction save outputs score",
-    "EarlyExit": "save",
+    "EarlyExit": "save evaluate",
     "Result": "save",
     "Predictor": "__call__",
 }
@@ -112,7 +112,7 @@ def right(tiny):
     return {
         "model": model,
         **dict.fromkeys(["example", "examples", "source", "into"], example),
-        **dict.fromkeys(["cache", "calibration", "run"], cache),
+        **dict.fromkeys(["cache", "calibration", "run", "test"], cache),
         **dict.fromkeys(["layer", "toward", "region", "n_rows", "n_columns"], 1),
         **dict.fromkeys(["id", "site", "target", "y", "legend", "reply", "text"], "odd"),
         **dict.fromkeys(["folder", "out", "path", "stem"], "never-written"),

@@ -18,6 +18,10 @@ class NewLabels:
 
     labels: dict[str, dict[str, Json]]
     token_labels: dict[str, dict[str, list[Json]]]
+    outdated: list[str]
+    """Labels of earlier scores of this kind, which must not stay beside these."""
+    source: str | None
+    """The examples' own label that these were computed from, if any."""
 
 
 def new_labels(
@@ -44,14 +48,24 @@ def new_labels(
                 f"The cache's examples have a label {min(taken)!r} of their own. Give the new ones "
                 "a prefix, such as 'model_'."
             )
-    return NewLabels(labels, by_token)
+    outdated = []
+    if is_of_answers(table):
+        outdated = ["correct", "right_logprob"]
+    elif is_of_tokens(table):
+        outdated = [f"{start}{name}" for start in ("", "mean_") for name in TOKEN_SCORES]
+    return NewLabels(
+        labels, by_token, [prefix + name for name in outdated], given.attrs.get("right")
+    )
 
 
 def _with_ids(given: pd.DataFrame | pd.Series) -> pd.DataFrame:
     if isinstance(given, pd.Series):
         if not given.name:
             raise InputError("A Series of labels needs a name, and the examples' ids as its index.")
+        groups = given.attrs.get("groups")  # as from logit_difference
         given = given.rename_axis("id").reset_index()
+        if groups:
+            given["group"] = given["id"].map(groups)
     if "id" not in given.columns and "id" not in given.index.names:
         raise InputError(f"The labels need a column 'id'. They have {listed(given.columns)}.")
     table = given if "id" in given.columns else given.reset_index()

@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float
 from PIL import Image
 from torch import Tensor
 
-from caches import Store, digest
+from caches import CacheError, Store, digest
 from interp.arguments import (
     CACHE_OR_FOLDER,
     COUNT,
@@ -32,7 +32,7 @@ from interp.arguments import (
     list_of,
     of_class,
 )
-from interp.cache.added_labels import AddedLabels, OfExample, read_added, rows_key, store_added
+from interp.cache.added_labels import AddedLabels, read_added, store_added
 from interp.cache.batches import Rows, shuffled_batches
 from interp.cache.groups import joined_groups
 from interp.cache.new_labels import new_labels
@@ -164,8 +164,8 @@ class Cache:
             )
             for r in (records.as_captured[record.id] for record in self.examples)
         ]
-        replacements = [records.added.n_replacements] if records.added.n_replacements else []
-        return digest(self.store.manifest.identity, examples, *replacements)
+        changes = [records.added.n_changes] if records.added.n_changes else []
+        return digest(self.store.manifest.identity, examples, *changes)
 
     @cached_property
     def examples(self) -> list[Record]:
@@ -183,23 +183,16 @@ class Cache:
         `labels` is a table with the column `id`, a named Series by id, or scores. Those of answers
         give `prediction`, `prediction_logprob`, `confidence`, `correct` and `right_logprob`. Those
         of tokens label each stored token, and give examples `mean_logprob` and the like. Each name
-        gets `prefix` in front. The labels last until their example's rows are replaced.
+        gets `prefix` in front. The labels last until their example changes.
         """
         as_captured = _records(self.store).as_captured
         records = {record.id: as_captured[record.id] for record in self.examples}
         table = labels if isinstance(labels, pd.DataFrame | pd.Series) else labels.table
         has_token_rows = self.stack == "decoder" and self.settings["pool"] in (None, "last")
         new = new_labels(table, records, self.table if has_token_rows else None, prefix)
-        identity = digest(self.store.manifest.identity)
-        by_id = {
-            id: OfExample(
-                rows=rows_key(records[id], identity),
-                labels=values,
-                token_labels=new.token_labels.get(id, {}),
-            )
-            for id, values in new.labels.items()
-        }
-        store_added(self.folder, _records(Store(self.folder)).as_captured.values(), identity, by_id)
+        if Store(self.folder).manifest != self.store.manifest:
+            raise CacheError(f"{self.folder} has changed since it was opened. Open it again.")
+        store_added(self.folder, as_captured, digest(self.store.manifest.identity), new)
         del _RECORDS[self.store]
         labelled = {record.id: record for record in _records(self.store).labelled}
         self._records = [labelled[id] for id in records]

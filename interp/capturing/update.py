@@ -57,7 +57,8 @@ class Update:
         if not transaction.finish(needs, partial(self._manifest, transaction, contents)):
             return False
         if (transaction.folder / LABELS).exists():  # those of rows that are gone go too
-            store_added(transaction.folder, self.survey.records, digest(transaction.identity), {})
+            records = {record.id: record for record in self.survey.records}
+            store_added(transaction.folder, records, digest(transaction.identity))
         return True
 
     def _replaceable_cache(self, transaction: Transaction, contents: Contents) -> Previous | None:

@@ -39,6 +39,7 @@ _OTHER_FIELDS: dict[str, _Check] = {
 }
 _DICT_FIELDS: dict[str, _Check] = {
     "labels": values.as_labels,
+    "labels_as_typed": values.as_labels,
     "region_labels": values.as_label_lists,
     "token_labels": values.as_label_lists,
     "spans": values.as_spans,
@@ -94,6 +95,8 @@ class Example:
     """A value for each token, for each chosen token, or for each part of the chosen span."""
     reply: Reply | None = None
     """Set by `generate`, and replayed token for token by `capture`."""
+    labels_as_typed: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Cells of a CSV file, such as "2.50", whose labels are numbers. Answers are scored so."""
     origin: str | None = field(default=None, repr=False)
     """The file and row that it was read from, for error messages."""
 

@@ -38,8 +38,10 @@ def accuracy_table(answers: pd.DataFrame) -> pd.DataFrame:
 
 def accuracy_note(accuracies: pd.DataFrame) -> str:
     line = accuracies.iloc[0]
-    return (
+    note = (
         f"Accuracy is {line.accuracy:.3f} ({line.low:.3f} to {line.high:.3f}) on "
-        f"{line.n_examples:,} examples in {line.n_groups:,} groups. Chance is {line.chance:.3f}, "
-        f"and always picking the same place gives {line.constant:.3f}."
+        f"{line.n_examples:,} examples in {line.n_groups:,} groups. Chance is {line.chance:.3f}"
     )
+    if line.constant == 1:  # the right answer was simply listed first
+        return f"{note}."
+    return f"{note}, and always picking the same place gives {line.constant:.3f}."

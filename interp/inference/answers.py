@@ -14,8 +14,9 @@ from interp.edits import Edits
 from interp.encoding.encoder import Encoder
 from interp.inference.accuracy import accuracy_note, accuracy_table
 from interp.inference.branches import answer, likeliest_spellings
-from interp.inference.choices import Answers, labels_in, right_answers
+from interp.inference.choices import Answers, labels_in
 from interp.inference.noted import NotedTable
+from interp.inference.right_answers import right_answers
 from interp.inference.saved_windows import Arrays
 from interp.inference.spellings import Question, cautions, make_questions
 from interp.inference.windows import Work, in_windows
@@ -41,7 +42,7 @@ def answer_logprobs(
     label that holds each example's own. The columns are `id`, `group`, `answer`, `logprob`,
     `share` (of the probability of that example's answers), `tokens` and `token_ids`.
 
-    `right` names a label with the right answer's text, its number from 0 or its letter. That adds
+    `right` names a label with the right answer's text, number or letter. That adds
     the column `right`, and `.attrs["accuracy"]`: its `value`, `low` and `high`.
 
     An answer that starts with a space, or is given as token ids, is taken as it is. Otherwise the
@@ -82,7 +83,13 @@ def answers_table(
         table["right"] = [n in places for q, places in pairs for n in range(len(q.answers))]
         accuracies = accuracy_table(table)
         table.attrs["accuracy"] = Interval(*accuracies.loc[0, ["accuracy", "low", "high"]])
-        notes += [accuracy_note(accuracies), f"The label {right!r} is read as {rights.reading}."]
+        table.attrs["right"] = right
+        first_right = table.loc[table["right"], "answer"].iloc[0]
+        notes += [
+            accuracy_note(accuracies),
+            f"The label {right!r} is read as {rights.reading}, so that {first_right!r} is right "
+            "in the first example.",
+        ]
     table.attrs["note"] = "\n".join(notes)
     return table
 

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from interp.arguments import LABEL_OF_ANSWERS, TWO_ANSWERS, checked
+from interp.capturing.groups import group_of
 from interp.edits import Edits
 from interp.encoding.encoder import Encoder
 from interp.errors import InputError, about
@@ -44,7 +45,7 @@ class Compared:
         return f"{words} (the answers' first tokens)" if self.is_cut else words
 
 
-class _Shared(dict[str, tuple[str, str]]):
+class _Shared(dict[str, object]):
     """pandas copies a Series' attrs for every slice of it, which would take quadratic time."""
 
     def __deepcopy__(self, memo: object) -> "_Shared":
@@ -91,6 +92,8 @@ def logit_difference(
     values = [float(arrays["difference"]) for arrays in scores]
     differences = NotedSeries(values, ids, name="logit_difference")
     differences.attrs["tokens"] = _Shared(zip(ids, [c.texts for c in compared], strict=True))
+    groups = [group_of(question.prompt.request.prompt) for question in questions]
+    differences.attrs["groups"] = _Shared(zip(ids, groups, strict=True))
     differences.attrs["note"] = "\n".join([_what_was_compared(compared), *cautions(questions)])
     return differences
 

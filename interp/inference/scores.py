@@ -101,7 +101,9 @@ def score(
         table = answers_table(encoder, questions, right, progress=progress, folder=folder)
         options = {"answers": answers, "right": right}
     if edits:
-        effects = digest([placed.edit.effect for request in requests for placed in request.edits])
+        effects = digest(
+            [[(p.edit.effect, p.positions.tolist()) for p in r.edits] for r in requests]
+        )
         options["edits"] = f"{describe_edits(edits)} {effects:.8}"
     sources = [model_source(model), examples_source([request.prompt for request in requests])]
     provenance = Provenance("score", {**options, **model_options(model)}, sources)

@@ -62,7 +62,10 @@ def check_open(encoder: Encoder, prompt: Prompt) -> None:
 
 
 def cautions(questions: Sequence[Question]) -> Iterator[str]:
-    """Sentences on prompts after which every answer is unlikely for a reason of spelling."""
+    """Sentences on prompts that may not end where the user thinks."""
+    n_replies = sum(question.prompt.example.reply is not None for question in questions)
+    if n_replies:
+        yield f"{n_replies:,} examples have an unfinished reply, and are scored after it."
     n_spaces = sum(_ending(q.prompt.request.prompt).endswith(" ") for q in questions)
     if n_spaces:
         yield (

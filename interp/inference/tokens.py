@@ -59,8 +59,8 @@ def predicting_requests(
             check_nothing_wanted_is_cut(prompt, stored_tokens(tokens))
             if not len(predicted):
                 raise InputError(
-                    f"Among its tokens {tokens!r} none is predicted: nothing comes before the "
-                    "first, and an image is given. Choose others, or use bos=True."
+                    f"Its tokens {tokens!r} are only the first, or visual tokens, which the model "
+                    "does not predict. Choose others, or use bos=True."
                 )
         requests.append(replace(request, positions=predicted - 1))
     return requests

@@ -1,5 +1,6 @@
 """Working through a data set a window at a time, with shared prefixes kept together."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from interp.models.model import Model
 from interp.tracing.plan import n_common
 from interp.tracing.requests import Request, token_keys
 
+log = logging.getLogger("interp")
 _Item = TypeVar("_Item")
 _CPU_TOKENS = 2**13
 _GPU_TOKENS = 2**17
@@ -75,6 +77,8 @@ def in_windows(
         keys = [_identity(model, settings, item) for item in work]
         saved = read_windows(folder, set(keys))
         results = {index: saved[key] for index, key in enumerate(keys) if key in saved}
+    if results:
+        log.info("%d of %d examples are in %s already.", len(results), len(items), folder)
     lacking = [index for index in range(len(items)) if index not in results]
     with tqdm(
         desc=title, total=len(items), initial=len(results), disable=not progress, delay=1

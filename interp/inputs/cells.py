@@ -17,7 +17,7 @@ Cells = dict[str, object]
 
 @dataclass(frozen=True)
 class Written:
-    """A cell of a CSV file that may be wanted both in a prompt and as a label."""
+    """A cell of a CSV file that may be wanted both as text and as a label."""
 
     text: str
     """As typed: "1.50" or "TRUE"."""

@@ -193,7 +193,11 @@ def _column_values(
     if fields and fields != ["labels"]:
         return stripped
     if name not in options.in_template and name not in ALPACA_COLUMNS:
-        return _typed(name, stripped, origins)
+        pairs = zip(stripped, _typed(name, stripped, origins), strict=True)
+        return [
+            label if fields or label is None or str(label) == text else Written(text, label)
+            for text, label in pairs
+        ]
     if name in options.in_template:
         _report_spaces(name, cells, origins)
     try:

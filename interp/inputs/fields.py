@@ -10,7 +10,7 @@ from PIL import Image
 from interp.errors import InputError, listed
 from interp.examples.messages import is_message
 from interp.images import IMAGE_SUFFIXES
-from interp.inputs.cells import Cells, is_blank, loosely_parsed, parsed
+from interp.inputs.cells import Cells, as_label, is_blank, loosely_parsed, parsed
 from interp.inputs.options import Options
 from interp.text import plain_name
 
@@ -109,7 +109,9 @@ def _split(row: Cells, options: Options) -> tuple[Cells, Cells]:
     others: Cells = {}
     for column, cell in row.items():
         name = plain_name(column)
-        fields = fields_of(column, options) or _fields_by_value(name, cell, options)
+        fields = fields_of(column, options)
+        if not fields and (fields := _fields_by_value(name, as_label(cell), options)):
+            cell = as_label(cell)
         for field in fields:
             if not is_blank(cells.get(field)):
                 raise InputError(f"Two columns give the {field}. Rename one.")

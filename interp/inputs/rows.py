@@ -14,7 +14,7 @@ from interp.examples import Example
 from interp.geometry import Boxes, LazyMasks, Mask, grid_boxes
 from interp.images import ImageSource, image_size, open_image
 from interp.inputs import conversations
-from interp.inputs.cells import Cells, as_label, plain_cells
+from interp.inputs.cells import Cells, Written, as_label, plain_cells
 from interp.inputs.fields import CONTENT_FIELDS, Fields, Grid, fields_of, is_picture, read_fields
 from interp.inputs.options import Options
 from interp.inputs.templates import Template
@@ -69,6 +69,8 @@ def _fields(content: object, options: Options) -> Fields:
     check_unused(labels, fields, has_image=has_image, options=options)
     labels = {column: cell for column, cell in labels.items() if not holds_media(cell)}
     fields["labels"] = {**labels, **fields.get("labels", {})}
+    written = {column: cell for column, cell in others.items() if isinstance(cell, Written)}
+    fields["labels_as_typed"] = {column: cell.text.strip() for column, cell in written.items()}
     if mask_files := fields.pop("masks", None):
         fields["regions"] = _mask_regions(mask_files, fields, options.base)
     return fields

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +26,7 @@ from interp.arguments import (
     dict_of,
 )
 from interp.cache.reading import Cache
+from interp.cache.records import Message
 from interp.capturing.groups import group_of, stored_messages
 from interp.display import layer_names
 from interp.edits import Edit
@@ -41,7 +43,7 @@ from interp.interventions.steering_runs import SteeringRuns, typical_norms
 from interp.interventions.steering_table import Run, finding, table_line
 from interp.layers import Layer, Tap, Tokens, by_depth, choose_layers, depth, stored_tokens
 from interp.models.model import Model
-from interp.probing.origins import Origin, group_keys, keys_of, origin_of
+from interp.probing.origins import Origin, group_key, group_keys, origin_of, text_key
 from interp.results.model_sources import examples_source, model_options, model_source
 from interp.results.provenance import Provenance
 from interp.results.result import Contents, Result
@@ -120,13 +122,13 @@ def steering_sweep(
     if not vectors or not strengths or (scales is not None and not scales):
         raise InputError("A sweep needs one of the vectors at least, and scales other than 0.")
     tensors = {layer: edits.finite_tensor(vector) for layer, vector in vectors.items()}
-    origins = [
-        Origin(group_keys(fitted_on.examples), fitted_on.site) if fitted_on else origin_of(vector)
-        for vector in tensors.values()
-    ]
+    origins = [origin_of(vector) for vector in tensors.values()]
+    if fitted_on is not None:
+        origins = [*filter(None, origins), Origin(group_keys(fitted_on.examples), fitted_on.site)]
     site = site or next((origin.site for origin in origins if origin), "residual")
     directions = _fitting_vectors(model, tensors, site)
     encoder = Encoder(model)
+    # This edit changes nothing. Placing it finds the tokens that all the real ones will act on.
     marker = edits.add(0.0, layer=next(iter(directions)), site=site, tokens=tokens)
     given = read_examples(examples, label_columns=labels_in(answers))
     questions = make_questions(encoder, given, answers, marker)
@@ -182,12 +184,18 @@ def _fitting_vectors(model: Model, vectors: Vectors, site: str) -> Vectors:
 
 
 def are_seen(prompts: Iterable[Prompt], origins: Collection[Origin]) -> Bool[np.ndarray, " prompt"]:
-    """Which have the group or the question of an example that a vector was fitted on."""
+    """Which have the group or the text of an example that a vector was fitted on."""
     keys = []
     for prompt in prompts:
-        messages = stored_messages(prompt)
+        example = prompt.example
+        question = stored_messages(prompt)
+        whole = list(question)
+        if example.prefill:
+            whole.append(Message(role="assistant", content=example.prefill))
         images = [picture.digest for picture in prompt.pictures]
-        keys.append(keys_of(group_of(prompt, messages), messages, images))
+        # Where the user gave groups, one question with other prefills may be independent.
+        texts = (question if example.group is None else whole, whole)
+        keys.append([group_key(group_of(prompt, question)), *(text_key(t, images) for t in texts)])
     seen_keys = np.concatenate([np.empty(0, np.int64), *(origin.keys for origin in origins)])
     return np.asarray(np.isin(keys, seen_keys).any(axis=1))
 
@@ -234,15 +242,19 @@ def _tables(
     )
     has_rivals = np.array([len(question.answers) > 1 for question in questions])
     probability = np.exp(first - np.where(has_rivals, any_answer, 0))
-    runs = map(Run, probability, np.exp(any_answer), kl)
-    unedited = next(runs)
+    unedited, *edited = map(Run, probability, np.exp(any_answer), kl)
+    # In the order of `_edits`: for each layer and scale, the vector's run and then the random ones.
+    runs = {
+        setting: edited[index * (1 + n_random) : (index + 1) * (1 + n_random)]
+        for index, setting in enumerate(product(vectors, scales))
+    }
     ids = [question.prompt.example.id for question in questions]
     groups = np.array([group_of(question.prompt.request.prompt) for question in questions])
     lines = []
     by_example = []
     for layer, vector in vectors.items():
         for scale in sorted([0.0, *scales]):
-            steered, *random = (next(runs) if scale else unedited for _ in range(1 + n_random))
+            steered, *random = runs[layer, scale] if scale else [unedited] * (1 + n_random)
             setting = {
                 "layer": depth(layer, model.n_layers),
                 "normed": layer == "final",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import get_args
 
 from interp import edits
@@ -48,7 +49,7 @@ def steering_study(
     tokens: Tokens | None = None,
     test: Inputs | None = None,
     answers: Answers | None = None,
-    scale: float = 1.0,
+    scale: float | None = None,
     scales: Sequence[float] | None = None,
     relative: bool = False,
     steer_tokens: Tokens = "all",
@@ -61,10 +62,13 @@ def steering_study(
 
     The vectors lead toward the first of two `classes` of the label `target`, at `layers` (by
     default the middle one), and are read at `tokens`. With a `head`, its unit direction is used.
-    `answers` are by default the classes, and `scales` -2, -1, 1 and 2 times `scale`. The result's
+    `answers` are by default the classes, and `scales` -2, -1, 1 and 2 times `scale`, which is 1,
+    or 0.1 if `relative`. Scored examples lose any reply or last assistant turn. The result's
     `replies` are at `scale` and the layer of the largest effect. If nothing is held out, it has
     only those.
     """
+    if scale is None:
+        scale = 0.1 if relative else 1.0
     label_columns = labels_in(answers or ())
     given = read_examples(examples, label_columns=label_columns)
     if head:
@@ -81,6 +85,7 @@ def steering_study(
         held_out = _unseen(model, given, vectors)
     else:
         held_out = read_examples(test, label_columns=label_columns)
+    held_out = [*map(_unanswered, held_out)]
     site = head.spec.site if head else "residual"
     layer, vector = next(iter(vectors.items()))
     scored_answers = answers or _class_names(classes, head)
@@ -106,16 +111,21 @@ def steering_study(
         raise InputError("A relative scale needs held-out examples and answers to score on them.")
     if sweep and not n_replies:
         return sweep
-    is_pair = not isinstance(answers, str) and len(answers or ()) == 2
-    comparison = compare_steering(
+    compare = partial(
+        compare_steering,
         model,
-        (held_out or given)[: max(n_replies, 1)],
+        (held_out or [*map(_unanswered, given)])[: max(n_replies, 1)],
         edits.add(scale * vector, layer=layer, site=site, tokens=steer_tokens),
-        answers=answers if is_pair else None,
         max_new_tokens=max_new_tokens,
         seed=seed,
         options={"scale": scale, "target": head.target if head else target, "classes": classes},
     )
+    try:
+        comparison = compare(answers=answers)
+    except InputError:  # only two answers that begin differently have a logit difference
+        if sweep is None:
+            raise
+        comparison = compare()
     if sweep is None:
         reason = "no answers were given" if held_out else "no examples are held out from the vector"
         return replace(comparison, notes=[*comparison.notes, f"Nothing is scored, since {reason}."])
@@ -123,6 +133,13 @@ def steering_study(
     options = {**sweep.provenance.options, "replies": [scale, n_replies, max_new_tokens]}
     provenance = replace(sweep.provenance, options=options)
     return replace(sweep, replies=comparison.replies, notes=notes, provenance=provenance)
+
+
+def _unanswered(example: Example) -> Example:
+    turns = example.turns
+    if turns[-1]["role"] == "assistant" and len(turns) > 1:
+        return replace(example, messages=turns[:-1], spans={}, token_labels={})
+    return replace(example, reply=None)
 
 
 def _unseen(model: Model, examples: Sequence[Example], vectors: Vectors) -> list[Example]:

@@ -78,6 +78,8 @@ def steering_vectors(
     that has both classes, or each value of the label `pair_by`, and averages over those.
     "component" is the first principal axis of those differences, uncentred. "probe" is the
     direction of a logistic probe. The last two are as long as the mean difference is along them.
+
+    Without `layers`, those at which the classes do not differ at all are left out.
     """
     rows = targets.rows_to_fit(cache, target, pool=None)
     names = [str(value) for value in rows.values]
@@ -109,7 +111,8 @@ def steering_vectors(
             vector = _along(torch.linalg.svd(differences, full_matrices=False).Vh[0], vector)
         elif method == "probe":
             vector = _along(_between(heads[layer], toward, away), vector)
-        vectors[layer] = vector.view(cache.row_shape)
+        if vector.any() or layers is not None:
+            vectors[layer] = vector.view(cache.row_shape)
         remember(vector, origin)
     return vectors
 
@@ -140,9 +143,13 @@ def _contrasts(
 
 def _differences(rows: Labelled, contrasts: csc_array, layer: Layer) -> Float[Tensor, "pair d"]:
     differences = torch.zeros(contrasts.shape[0], rows.width)
+    origin = None
     for batch in with_rows(rows.batches([layer])):
         (x,) = batch.x
-        differences += torch.from_numpy(contrasts[:, batch.rows] @ x.numpy())
+        # Measured from one of the rows, equal rows differ by exactly 0 and not by rounding.
+        origin = x[:1].clone() if origin is None and len(x) else origin
+        if origin is not None:
+            differences += torch.from_numpy(contrasts[:, batch.rows] @ (x - origin).numpy())
     return differences
 
 

@@ -49,14 +49,18 @@ def origin_of(vector: Float[Tensor, "*shape"]) -> Origin | None:
 
 
 def group_keys(records: Iterable[Record]) -> Int64[np.ndarray, " key"]:
-    keys = [keys_of(r.group, r.messages, [image["key"] for image in r.images]) for r in records]
+    """Hashes of their groups, their conversations, and those without a last assistant turn."""
+    keys = []
+    for record in records:
+        images = [image["key"] for image in record.images]
+        messages = record.messages
+        question = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        keys += [group_key(record.group), text_key(messages, images), text_key(question, images)]
     return np.unique(np.array(keys, np.int64))
 
 
-def keys_of(group: str, messages: Sequence[Message], images: Sequence[str]) -> tuple[int, int]:
-    """Hashes of an example's group and of its question, which is all but a last assistant turn."""
-    question = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-    return group_key(group), int(digest(question, images)[:15], 16)
+def text_key(messages: Sequence[Message], images: Sequence[str]) -> int:
+    return int(digest(messages, images)[:15], 16)
 
 
 def group_key(group: str) -> int:

@@ -188,7 +188,8 @@ def test_accuracy_from_a_number_a_letter_or_text(tiny, written, tmp_path):
     ("labels", "message"),
     [
         ({"choices": [1, 0], "truth": 0}, "could be the right answer's text or .* number"),
-        ({"choices": ["a", "b"], "truth": 2}, "Example '0'.*'truth' is 2, which is not"),
+        ({"choices": ["yes", "no"], "truth": 1}, "could be .* number from 0 or true for yes"),
+        ({"choices": ["a", "b"], "truth": 3}, "Example '0'.*'truth' is 3, which names none"),
         ({"choices": "['a' 'b']", "truth": 0}, "looks like a list"),
         ({"choices": ["a", None], "truth": 0}, "holds None"),
         ({"truth": 0}, "no label 'choices'"),
@@ -199,6 +200,49 @@ def test_labels_that_do_not_say_one_thing_are_refused(tiny, labels, message):
         interp.answer_logprobs(
             tiny("qwen2"), [{"prompt": "Hi", **labels}], "choices", right="truth"
         )
+
+
+@pytest.mark.parametrize(
+    ("choices", "truths"),
+    [
+        (["a", "b", "c"], [[0, 0, 1], [1, 0, 0]]),
+        (["x", "y", "z"], ["2", "0"]),
+        (["x", "y", "z"], ["3", "1"]),
+        (["Yes", "Maybe", "No"], [False, True]),
+    ],
+)
+def test_right_answers_as_benchmarks_give_them(tiny, choices, truths):
+    rows = [{"prompt": f"{n}?", "c": {"text": choices}, "truth": t} for n, t in enumerate(truths)]
+    table = interp.answer_logprobs(
+        tiny("qwen2"), interp.read_examples(rows), "c.text", right="truth"
+    )
+    assert table["right"].tolist() == [False, False, True, True, False, False]
+
+
+def test_answers_in_a_csv_file_are_scored_as_they_were_typed(tiny, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,good,bad\nHow much?,2.50,true\nAnd now?,5,FALSE\n")
+    table = interp.answer_logprobs(
+        tiny("qwen2"), tmp_path / "a.csv", ["{good}", "{bad}"], right="good"
+    )
+    assert table["answer"].tolist() == ["2.50", "true", "5", "FALSE"]
+    assert interp.read_examples(tmp_path / "a.csv")[0].labels == {"good": 2.5, "bad": True}
+
+
+def test_scores_as_labels_are_never_stale_or_mixed(tiny, tmp_path):
+    model = tiny("qwen3_5")
+    examples = [replace(e, labels={"truth": "a"}) for e in image_examples()[:2]]
+    cache = interp.capture(model, examples, site="vision", layers=1, out=tmp_path)
+    cache.add_labels(interp.answer_logprobs(model, examples[:1], ["a", "b"], right="truth"))
+    fingerprint = cache.fingerprint
+    cache.add_labels(interp.answer_logprobs(model, examples[1:], ["a", "b"], right="truth"))
+    assert cache.fingerprint != fingerprint
+    corrected = [replace(examples[0], labels={"truth": "b"}), examples[1]]
+    cache = interp.capture(model, corrected, layers=1, out=tmp_path)
+    assert ["correct" in record.labels for record in cache.examples] == [False, True]
+    cache.add_labels(interp.answer_logprobs(model, examples, ["x", "y"]))
+    assert "correct" not in cache.table()
+    with pytest.raises(interp.InputError, match="seem to differ"):
+        cache.add_labels(interp.logit_difference(model, ["Other", "prompts"], ["!", "?"]))
 
 
 def test_each_example_has_its_own_pair_of_answers(gpt2):

@@ -28,6 +28,7 @@ WRONG_FIELDS = {
     "token_ids": ["1 2", [], [-1], [1.5], [[1]]],
     "token_labels": [[1], {"a": 1}],
     "reply": ["Yes"],
+    "labels_as_typed": [5],
     "origin": [5],
 }
 WRONG_ARGUMENTS = {

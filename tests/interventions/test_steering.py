@@ -142,3 +142,23 @@ def test_the_groups_that_a_vector_came_from_are_refused(tiny, tmp_path):
         sweep(examples, VECTOR, fitted_on=train)
     assert "unknown" not in repr(sweep(examples[30:], vector))
     assert "source is unknown" in repr(sweep(examples, VECTOR))
+
+
+def test_classes_that_do_not_differ_give_no_vector(tiny):
+    cache = interp.capture(tiny("qwen2"), ROWS, layers=[0, 2])
+    assert list(interp.steering_vectors(cache, "side", "l", "r")) == [2]
+    assert not interp.mean_difference(cache, "side", "l", "r", layer=0).any()
+
+
+def test_prefills_in_groups_of_their_own_are_held_out_and_any_answers_are_scored(tiny):
+    rows = [{**row, "prompt": "Write.", "prefill": row["prompt"]} for row in ROWS[:20]]
+    options = {"answers": ["(A)", "(B)"], "n_random": 0, "n_replies": 1, "max_new_tokens": 1}
+    sweep = interp.steering_study(tiny("qwen2"), rows, "side", ["l", "r"], **options)
+    assert sweep.table["n_groups"].iloc[0] == 5 and len(sweep.replies) == 3
+
+
+def test_a_vector_from_replies_is_scored_on_other_prompts(tiny):
+    replied = interp.generate(tiny("qwen2"), ROWS[:20], max_new_tokens=2)
+    options = {"tokens": "response", "relative": True, "n_random": 0, "n_replies": 0}
+    sweep = interp.steering_study(tiny("qwen2"), replied, "side", ["l", "r"], **options)
+    assert sweep.table["scale"].tolist() == [-0.2, -0.1, 0, 0.1, 0.2] and "reply" not in repr(sweep)
