@@ -14,24 +14,33 @@ from interp.defaults import RUN
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Fit a linear probe at every layer of a cache, split by group, beside its baselines."""
+    """Fit a probe at every layer of a cache, split by group, and test it against baselines."""
 
     cache: Positional[Path] = RUN
     """The cache folder."""
-    target: str
-    """A label of examples or regions. Mazes have type, row, column, on_path and distance."""
+    target: list[str]
+    """A label of examples, regions or tokens, or several that are numbers. Mazes have type, row,
+    column, on_path and distance."""
     out: Path | None = None
     """By default CACHE/probe-TARGET. A result with other options moves to earlier/ in it."""
     layers: list[str] | None = None
     """Such as 0 8 16 final. By default all that are cached."""
     site: str | None = None
     """By default the cache's first."""
-    pool: Literal["mean", "mean-with-first", "last", "concat"] | None = None
-    """For a label of examples: one row for each example, rather than each stored row."""
+    pool: Literal["mean", "mean-with-first", "last", "concat", "tokens"] | None = None
+    """For a label of examples: one row for each example, rather than each stored row. For a label
+    of regions, tokens: a row for each visual token, labelled by what covers it."""
+    background: str | None = None
+    """With --pool tokens: the class of tokens that no region covers. By default none."""
+    method: Literal["logistic", "means", "component", "mlp", "attention"] = "logistic"
+    """logistic (ridge for numbers), the difference of means, the first principal component, a small
+    MLP, or attention over an example's tokens."""
+    folds: int | None = None
+    """Of cross-validation, or 1 for a single split. By default 5 with under 100 groups."""
     task: Literal["auto", "classification", "regression"] = "auto"
     """auto is a regression for floats, and for integers of over 20 values."""
     beside: list[Path] = field(default_factory=list)
-    """Caches of other models, or of random weights, to draw alongside."""
+    """Caches of other models to draw alongside. One of random weights is also a baseline."""
     no_controls: bool = False
     """Leave out the baselines."""
     seed: int = 0
@@ -46,6 +55,9 @@ def run(options: Options) -> None:
         options.target,
         layers=words(options.layers),
         pool=options.pool,
+        background=options.background,
+        method=options.method,
+        folds=options.folds,
         task=options.task,
         baselines=not options.no_controls,
         beside={str(path): path for path in options.beside},

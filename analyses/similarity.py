@@ -36,9 +36,9 @@ class Options:
     reference: list[int] | None = None
     """The heatmaps' region: its number, or a maze cell's row and column. By default 0, or 3 9."""
     no_controls: bool = False
-    """Leave out the token-shuffle null, centred and standardised cosine, and CKA."""
+    """Leave out the nulls, raw pixels or words, centred and standardised cosine, and CKA."""
     seed: int = 0
-    """For the token shuffle."""
+    """For CKA's sample of rows."""
 
 
 def run(options: Options) -> None:
@@ -66,7 +66,7 @@ def run(options: Options) -> None:
     )
     print(similarity)
     out = similarity.save(options.out or options.cache / "similarity")
-    print(f"\nsimilarity.csv and its figures, as PNG and PDF, are in {out}")
+    print(f"\nsimilarity.csv, with every measure and layer, and the figures are in {out}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

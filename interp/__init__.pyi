@@ -3,6 +3,7 @@ from . import figures as figures
 from . import geometry as geometry
 from . import mazes as mazes
 from .cache import CacheError as CacheError
+from .cache.concat import concat as concat
 from .cache.reading import Cache as Cache
 from .cache.reading import open_cache as open_cache
 from .cache.regions import region_similarity as region_similarity
@@ -38,9 +39,14 @@ from .probing.fitting import fit_probes as fit_probes
 from .probing.gating import EarlyExit as EarlyExit
 from .probing.gating import certify_gate as certify_gate
 from .probing.heads import Head as Head
+from .probing.top_examples import top_examples as top_examples
+from .probing.transfer import transfer_matrix as transfer_matrix
 from .report import make_report as make_report
 from .results.result import Result as Result
 from .rows.spec import RowSpec as RowSpec
+from .similarity.alignment import alignment as alignment
 from .similarity.analysis import similarity_analysis as similarity_analysis
 from .similarity.cka import layer_cka as layer_cka
+from .similarity.class_matrix import class_matrix as class_matrix
+from .similarity.components import pca as pca
 from .similarity.curves import similarity_curves as similarity_curves

@@ -41,7 +41,7 @@ _Loss = Callable[[_Outputs, slice], _BatchLoss]
 def fit_ridge(design: Design, y: Float[Tensor, "row output"], penalties: Penalties) -> Coefficients:
     """Least squares. Biases have the dtype of `y`: timestamps, say, need float64."""
     mean = y.mean(0)
-    spread = y.std(correction=0).clamp(min=1e-30)
+    spread = y.std(0, correction=0).clamp(min=1e-30)
     targets = ((y - mean) / spread).float().T.contiguous()
 
     def loss(outputs: _Outputs, rows: slice) -> _BatchLoss:
@@ -50,7 +50,7 @@ def fit_ridge(design: Design, y: Float[Tensor, "row output"], penalties: Penalti
 
     standardised = _fit(design, loss, y.shape[1], penalties, curvature=1)
     return Coefficients(
-        (standardised.weight * spread).float(), standardised.bias.to(y) * spread + mean
+        (standardised.weight * spread[:, None]).float(), standardised.bias.to(y) * spread + mean
     )
 
 

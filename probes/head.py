@@ -22,7 +22,15 @@ if TYPE_CHECKING:
 
 VERSION = 2
 _JSON_FIELDS = ("classes", "temperature", "penalty", "source")
-_TENSOR_FIELDS = ("weight", "bias", "seen_rows", "seen_groups")
+_TENSOR_FIELDS = (
+    "weight",
+    "bias",
+    "seen_rows",
+    "seen_groups",
+    "hidden_weight",
+    "hidden_bias",
+    "query",
+)
 Class = str | int | float | bool
 Classes = Sequence[Class]
 """In the order of a head's outputs."""
@@ -44,20 +52,34 @@ class LinearHead:
     """The ids of the rows that it was trained or tuned on. Format 1 has none."""
     seen_groups: Int64[Tensor, " key"] | None = field(default=None, repr=False)
     """The same for their groups."""
+    hidden_weight: Float[Tensor, "hidden d_in"] | None = field(default=None, repr=False)
+    hidden_bias: Float[Tensor, " hidden"] | None = field(default=None, repr=False)
+    """Of an MLP: a layer with ReLU that comes first, and whose outputs `weight` takes."""
+    query: Float[Tensor, " d"] | None = field(default=None, repr=False)
+    """Of an attention probe: it takes an example's tokens, pooled by `attend` with this."""
+
+    @property
+    def width(self) -> int:
+        """Of the rows that it takes."""
+        return (self.weight if self.hidden_weight is None else self.hidden_weight).shape[1]
 
     def __call__(self, x: Float[Tensor, "*row d"]) -> Float[Tensor, "*row output"]:
-        """Class probabilities, or a regression's one column of values. Rows may have a shape."""
-        if x.ndim > 2 and x.shape[-1] != self.weight.shape[1]:
+        """Class probabilities, or a column of values for each target. Rows may have a shape."""
+        output = self.logits(x)
+        return output if self.classes is None else (output / self.temperature).softmax(-1)
+
+    def logits(self, x: Float[Tensor, "*row d"]) -> Float[Tensor, "*row output"]:
+        if x.ndim > 2 and x.shape[-1] != self.width:
             x = x.flatten(1)
-        output = x.to("cpu", torch.float32) @ self.weight.T + self.bias
-        if self.classes is None:
-            return output
-        return (output / self.temperature).softmax(-1)
+        x = x.to("cpu", torch.float32)
+        if self.hidden_weight is not None:
+            x = torch.nn.functional.linear(x, self.hidden_weight, self.hidden_bias).relu()
+        return x @ self.weight.T + self.bias
 
     def predict(self, x: Float[Tensor, "row d"]) -> list[Any]:
-        """Each row's most probable class, or its value, of the type that the labels had."""
+        """Each row's most probable class, of the type that the labels had, or its values."""
         if self.classes is None:
-            return self(x)[:, 0].tolist()
+            return self(x).squeeze(1).tolist()
         return [self.classes[index] for index in self(x).argmax(-1).tolist()]
 
     def direction(self, of: Class | None = None) -> Float[Tensor, " d"]:
@@ -65,6 +87,7 @@ class LinearHead:
 
         With two classes `of` defaults to the second.
         """
+        self._check_linear()
         if self.classes is None:
             return self.weight[0].clone()
         if of not in self.classes and not (of is None and len(self.classes) == 2):
@@ -77,12 +100,14 @@ class LinearHead:
         """A fitted scikit-learn estimator that takes raw activations."""
         from sklearn.linear_model import LogisticRegression, Ridge
 
+        self._check_linear()
         weight = self.weight.double().numpy() / self.temperature
         bias = self.bias.double().numpy() / self.temperature
         if self.classes is None:
             estimator = Ridge()
-            weight = weight[0]
-            bias = bias[0]
+            if len(weight) == 1:
+                weight = weight[0]
+                bias = bias[0]
         else:
             estimator = LogisticRegression()
             estimator.classes_ = np.array(self.classes)
@@ -93,6 +118,10 @@ class LinearHead:
         estimator.intercept_ = bias
         estimator.n_features_in_ = self.weight.shape[1]
         return estimator
+
+    def _check_linear(self) -> None:
+        if self.hidden_weight is not None:
+            raise ProbeError("An MLP has no one direction or linear form. Fit a logistic probe.")
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write head.safetensors and head.json."""

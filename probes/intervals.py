@@ -38,7 +38,7 @@ def ratio(
     return estimate
 
 
-def interval(estimate: Estimate) -> Interval:
+def interval(estimate: Estimate, confidence: float = 0.95) -> Interval:
     """The value with its jackknife interval, which is NaN if one group is indispensable."""
     value = float(estimate[0])
     left_out = estimate[1:]
@@ -50,7 +50,7 @@ def interval(estimate: Estimate) -> Interval:
     if n_groups < 2:
         return Interval(value, np.nan, np.nan)
     standard_error = np.sqrt((n_groups - 1) * left_out.var())
-    half_width = special.stdtrit(n_groups - 1, 0.975) * standard_error
+    half_width = special.stdtrit(n_groups - 1, (1 + confidence) / 2) * standard_error
     return Interval(value, value - half_width, value + half_width)
 
 
@@ -73,11 +73,17 @@ def group_mean(values: ArrayLike, groups: ArrayLike, weights: RowWeights | None 
 def share_interval(
     values: Shaped[np.ndarray, " row"], groups: ArrayLike, weights: RowWeights | None = None
 ) -> Interval:
-    """The share of true rows, with a Wilson interval that stays wide when all or none are true.
+    """The share of true rows, with a Wilson interval that stays wide when all or none are true."""
+    return bounded_interval(group_mean(values, groups, weights), groups, weights)
+
+
+def bounded_interval(
+    estimate: Estimate, groups: ArrayLike, weights: RowWeights | None = None
+) -> Interval:
+    """Wilson's interval for any score from 0 to 1. `groups` has the group of each row.
 
     Its sample size is the number of independent rows that would vary as much as these groups do.
     """
-    estimate = group_mean(values, groups, weights)
     share = float(estimate[0])
     left_out = estimate[1:]
     variance = (len(left_out) - 1) * left_out.var()
@@ -87,7 +93,7 @@ def share_interval(
     n_kish = group_sizes.sum() ** 2 / (group_sizes**2).sum()
     n_effective = n_kish
     if variance > 1e-12:
-        n_effective = np.clip(share * (1 - share) / variance, n_kish, len(values))
+        n_effective = np.clip(share * (1 - share) / variance, n_kish, np.size(groups))
 
     z = special.ndtri(0.975)
     if n_effective > n_kish:

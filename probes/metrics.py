@@ -1,4 +1,4 @@
-"""How good a head's outputs are: accuracy, R² and AUROC."""
+"""How good a head's outputs are: accuracy, balanced accuracy, AUROC and R², over groups."""
 
 import numpy as np
 import torch
@@ -6,22 +6,56 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from probes.intervals import Interval, RowWeights, group_mean, interval, share_interval
+from probes.intervals import (
+    Estimate,
+    Interval,
+    RowWeights,
+    bounded_interval,
+    group_mean,
+    group_numbers,
+    interval,
+    ratio,
+)
+
+Outputs = Float[Tensor, "row output"]
+"""Class probabilities, or a column for each numeric target. Targets have the same form."""
 
 
 def score(
-    outputs: Float[Tensor, "row output"],
-    y: Float[Tensor, "row output"],
+    outputs: Outputs,
+    y: Outputs,
     groups: ArrayLike,
     *,
     classify: bool,
     weights: RowWeights | None = None,
 ) -> Interval:
-    """Accuracy or R², with its 95% interval over groups."""
+    """Accuracy or R², with a 95% interval over groups that stays within its range."""
+    estimate = score_estimate(outputs, y, groups, classify=classify, weights=weights)
     if classify:
-        right = y[torch.arange(len(y)), outputs.argmax(1)] > 0
-        return share_interval(right.numpy(), groups, weights)
-    return _r_squared(outputs[:, 0].numpy(), y[:, 0].double().numpy(), groups, weights)
+        return bounded_interval(estimate, groups, weights)
+    # The unexplained share is positive and skewed, so its interval is found on a log scale.
+    _, low, high = interval(np.log(np.maximum(1 - estimate, 1e-12)))
+    with np.errstate(over="ignore"):
+        return Interval(float(estimate[0]), 1 - np.exp(high), 1 - np.exp(low))
+
+
+def score_estimate(
+    outputs: Outputs,
+    y: Outputs,
+    groups: ArrayLike,
+    *,
+    classify: bool,
+    weights: RowWeights | None = None,
+) -> Estimate:
+    """Accuracy, or the mean R² of the targets."""
+    if classify:
+        return group_mean(_is_right(outputs, y), groups, weights)
+    pairs = zip(outputs.numpy().T, y.double().numpy().T, strict=True)
+    return np.mean([_r_squared(*pair, groups, weights) for pair in pairs], axis=0)
+
+
+def _is_right(outputs: Outputs, y: Outputs) -> np.ndarray:
+    return (y[torch.arange(len(y)), outputs.argmax(1)] > 0).numpy()
 
 
 def _r_squared(
@@ -29,7 +63,7 @@ def _r_squared(
     truth: Float[np.ndarray, " row"],
     groups: ArrayLike,
     weights: RowWeights | None,
-) -> Interval:
+) -> Estimate:
     """1 - mean squared error / variance, and NaN where the truth is constant."""
     squared_error = group_mean((predicted - truth) ** 2, groups, weights)
     centred = truth - truth.mean()
@@ -37,20 +71,53 @@ def _r_squared(
     mean_square = group_mean(centred**2, groups, weights)
     variance = mean_square - mean**2
     variance = np.where(variance > 1e-12 * mean_square, variance, np.nan)
-    return interval(1 - squared_error / variance)
+    return 1 - squared_error / variance
+
+
+def balanced_accuracy(outputs: Outputs, y: Outputs, groups: ArrayLike) -> Interval:
+    """The mean, over the classes that occur, of the accuracy on their rows."""
+    group = group_numbers(groups)
+    is_right = _is_right(outputs, y)
+    recalls = [_mean(is_right, shares, group) for shares in y.numpy().T if shares.any()]
+    return _mean_of_classes(recalls, group)
 
 
 def auroc(
-    probabilities: Float[Tensor, "row class"],
-    y: Float[Tensor, "row class"],
-    weights: RowWeights | None = None,
-) -> float:
-    """The mean over classes of one against the rest, where both occur."""
-    from sklearn.metrics import roc_auc_score
+    probabilities: Outputs, y: Outputs, groups: ArrayLike, weights: RowWeights | None = None
+) -> Interval:
+    """The mean over classes of one against the rest, where both occur.
 
-    scores = [
-        roc_auc_score(in_class, probability, sample_weight=weights)
-        for in_class, probability in zip((y > 0).T, probabilities.T, strict=True)
-        if in_class.any() and not in_class.all()
-    ]
-    return float(np.mean(scores)) if scores else np.nan
+    Its variance is DeLong's, with groups as the units (Obuchowski, 1997).
+    """
+    group = group_numbers(groups)
+    weights = np.ones(len(y)) if weights is None else weights
+    areas = []
+    for in_class, scores in zip((y > 0).numpy().T, probabilities.numpy().T, strict=True):
+        if in_class.any() and not in_class.all():
+            _, rank = np.unique(scores, return_inverse=True)
+            positive = weights * in_class
+            negative = weights * ~in_class
+            of_positives = _mean(_share_below(rank, negative), positive, group)
+            of_negatives = _mean(1 - _share_below(rank, positive), negative, group)
+            areas.append(of_positives + of_negatives - of_positives[0])
+    return _mean_of_classes(areas, group)
+
+
+def _share_below(rank: np.ndarray, weights: RowWeights) -> Float[np.ndarray, " row"]:
+    """For each row, the share of the weight that ranks lower. Ties count half."""
+    at_rank = np.bincount(rank, weights)
+    return np.asarray(((at_rank.cumsum() - at_rank / 2) / at_rank.sum())[rank])
+
+
+def _mean(values: np.ndarray, weights: RowWeights, group: np.ndarray) -> Estimate:
+    """Without the only group that has any weight, it is taken to stay as it is."""
+    estimate = ratio(np.bincount(group, weights * values), np.bincount(group, weights))
+    return np.where(np.isnan(estimate), estimate[0], estimate)
+
+
+def _mean_of_classes(estimates: list[Estimate], group: np.ndarray) -> Interval:
+    if not estimates:
+        return Interval(np.nan, np.nan, np.nan)
+    estimate = np.mean(estimates, axis=0)
+    estimate[0] = estimate[0].clip(0, 1)  # rounding may leave it a hair outside
+    return bounded_interval(estimate, group)

@@ -21,7 +21,7 @@ class TunedHead(NamedTuple):
     tune_loss: float
 
 
-class _Trial(NamedTuple):
+class Trial(NamedTuple):
     """How the head of one penalty does on the tuning rows."""
 
     loss: float
@@ -40,7 +40,7 @@ def fit_heads(
 ) -> list[TunedHead]:
     """For each layer, the head with the least tuning loss.
 
-    Targets are class probabilities, or one column of values if `classes` is None.
+    Targets are class probabilities, or columns of values if `classes` is None.
     """
     n_layers = len(design.mean)
     grid = torch.as_tensor(penalties, dtype=torch.float32).expand(n_layers, -1)
@@ -53,10 +53,7 @@ def fit_heads(
 
     heads = []
     for layer in range(n_layers):
-        if classes is None:
-            trials = [_Trial(float((values - y_tune).square().mean())) for values in outputs[layer]]
-        else:
-            trials = [_best_temperature(logits, y_tune, any_of) for logits in outputs[layer]]
+        trials = [try_outputs(values, y, y_tune, classes, any_of) for values in outputs[layer]]
         best = int(np.argmin([trial.loss for trial in trials]))
         head = LinearHead(
             weight[layer, best].clone(),
@@ -67,6 +64,22 @@ def fit_heads(
         )
         heads.append(TunedHead(head, trials[best].loss))
     return heads
+
+
+def try_outputs(
+    outputs: Float[Tensor, "tune_row output"],
+    y_train: Float[Tensor, "row output"],
+    y_tune: Float[Tensor, "tune_row output"],
+    classes: Classes | None,
+    any_of: bool,
+) -> Trial:
+    """The tuning loss of logits at their best temperature, or the squared error of values."""
+    if classes is not None:
+        return _best_temperature(outputs, y_tune, any_of)
+    errors = (outputs - y_tune).square().mean(0)
+    if len(errors) > 1:  # each target counts alike, whatever its unit
+        errors = errors / y_train.var(0).clamp(min=1e-30)
+    return Trial(float(errors.mean()))
 
 
 def log_loss(
@@ -82,7 +95,7 @@ def log_loss(
 
 def _best_temperature(
     logits: Float[Tensor, "row class"], y: Float[Tensor, "row class"], any_of: bool
-) -> _Trial:
+) -> Trial:
     """The temperature from 1/5 to 10 with the least log loss."""
     has_known_class = y.sum(1) > 0
     logits = logits[has_known_class]
@@ -92,4 +105,4 @@ def _best_temperature(
         return float(log_loss(logits / np.exp(log_temperature), y, any_of=any_of))
 
     minimum = minimize_scalar(loss, bounds=np.log([0.2, 10]), options={"xatol": 0.01})
-    return _Trial(float(minimum.fun), float(np.exp(minimum.x)))
+    return Trial(float(minimum.fun), float(np.exp(minimum.x)))

@@ -38,7 +38,7 @@ def test_the_wheel_runs_beside_a_users_own_folders(checkpoint, tmp_path):
 
     assert all(path.startswith(str(site)) for path in run("experiments.mine").split())
     run("experiments.cache", "--model", checkpoint("qwen3_5"), "--n-mazes", "3")
-    assert "wall-floor" in run("analyses.similarity", "--no-controls")
+    assert "separation" in run("analyses.similarity", "--no-controls")
     assert "runs/report.html" in run("analyses.report")
 
 
@@ -52,7 +52,7 @@ def test_help_imports_nothing_heavy():
         f"import sys, {', '.join(names)}; print({{'torch', 'pandas', 'numpy'}} & set(sys.modules))"
     )
     assert (
-        len(names) == 7
+        len(names) == 8
         and subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
     )
 

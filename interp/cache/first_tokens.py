@@ -2,6 +2,9 @@
 
 import logging
 
+import numpy as np
+from jaxtyping import Bool
+
 from interp.cache.reading import Cache
 from interp.errors import InputError
 
@@ -35,3 +38,9 @@ def without_stray_first_tokens(cache: Cache) -> Cache:
     if not is_first.any() or not leaves_out_first_tokens(int(is_first.sum()), len(cache)):
         return cache
     return cache.select(cache.table(pool="mean")["id"][~is_first])
+
+
+def without_stray_rows(cache: Cache, pool: str | None) -> Bool[np.ndarray, " row"]:
+    """Which rows of `vectors` are kept."""
+    is_first = cache.at_first_token(pool=pool)
+    return ~is_first | (not leaves_out_first_tokens(int(is_first.sum()), len(is_first)))

@@ -210,9 +210,9 @@ class Cache:
     def select(self, which: Iterable[str] | Callable[[Record], bool]) -> "Cache":
         """The examples with these ids, once each, or those for which a function is true."""
         if callable(which):
-            return self._with(filter(which, self.examples))
+            return self.with_records(filter(which, self.examples))
         ids = [which] if isinstance(which, str) else dict.fromkeys(map(str, which))
-        return self._with(map(self.example, ids))
+        return self.with_records(map(self.example, ids))
 
     @checked(site=TEXT | NOTHING)
     def at(self, site: str | None) -> "Cache":
@@ -242,7 +242,9 @@ class Cache:
         order = np.random.default_rng(seed).permutation(len(groups))
         part_of = dict(zip(groups, parts[order], strict=True))
         return [
-            self._with(record for record in self.examples if part_of[joined[record.group]] == part)
+            self.with_records(
+                record for record in self.examples if part_of[joined[record.group]] == part
+            )
             for part in range(len(shares))
         ]
 
@@ -274,7 +276,7 @@ class Cache:
         first_rows = np.cumsum(self.n_rows) - self.n_rows
         chunk_of = first_rows // max(n_rows, 1)
         cuts = [0, *(np.flatnonzero(np.diff(chunk_of)) + 1), len(chunk_of)]
-        return [self._with(self.examples[start:stop]) for start, stop in pairwise(cuts)]
+        return [self.with_records(self.examples[start:stop]) for start, stop in pairwise(cuts)]
 
     @checked()
     def read(
@@ -358,6 +360,10 @@ class Cache:
     def has_region_vectors(self) -> bool:
         return self._rows.has_region_vectors
 
+    def pooling(self, pool: str | None) -> Pooling | None:
+        """Which stored rows make each row of `vectors`. None if they are the same."""
+        return self._rows.pooling(pool)
+
     @property
     def region_pooling(self) -> Pooling:
         """The area weights that turn a layer's stored rows into its regions' vectors."""
@@ -382,7 +388,7 @@ class Cache:
         """Check every stored byte against its hash. Reads check only what they touch."""
         self.store.verify()
 
-    def _with(self, records: Iterable[Record]) -> "Cache":
+    def with_records(self, records: Iterable[Record]) -> "Cache":
         return Cache(self.store, list(records), self.site, self.settings["layers"])
 
     def _tap(self, layer: Layer) -> Tap:

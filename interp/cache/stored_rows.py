@@ -75,17 +75,17 @@ class StoredRows:
             ids = np.concatenate([*map(numbered_ids, keys, self.lengths)])
         else:
             ids = self.entries.read(ROW_ID).numpy()
-        pooling = self._pooling(pool)
+        pooling = self.pooling(pool)
         return pooled_ids(pooling, ids) if pooling else ids
 
     def at_first_token(self, pool: str | None) -> Bool[np.ndarray, " row"]:
         """Which rows of `vectors` are, or mix in, position 0 without that having been asked for."""
         was_asked_for = names_position_0(self._tokens) or pool == "mean-with-first"
         at_0 = (self._positions == 0) & (not was_asked_for)
-        pooling = self._pooling(pool)
+        pooling = self.pooling(pool)
         return pooling.draws_on(at_0) if pooling else at_0
 
-    def _pooling(self, pool: str | None) -> Pooling | None:
+    def pooling(self, pool: str | None) -> Pooling | None:
         """Which stored rows make each row of `vectors`. None if they are the same."""
         self._check(pool)
         if pool is None or pool == self._stored_pool:

@@ -168,9 +168,11 @@ class Survey:
         if pooling is None:
             return None
         if pooling not in self._weights_keys:
-            self._weights_keys[pooling] = self._add_block(
-                "weights", region=pooling.target, row=pooling.source, weight=pooling.weight
-            )
+            terms = {"region": pooling.target, "row": pooling.source, "weight": pooling.weight}
+            shapes = regions_of(prompt).shapes
+            if shapes.ndim == 3:  # a box's area follows from its corners, but a mask's does not
+                terms["area"] = (shapes > 0).sum((1, 2)).float()[pooling.target]
+            self._weights_keys[pooling] = self._add_block("weights", **terms)
         return self._weights_keys[pooling]
 
     def _add_boxes(self, prompt: Prompt) -> str:

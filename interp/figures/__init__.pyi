@@ -9,3 +9,5 @@ from .maps import five_layers as five_layers
 from .maps import heatmaps as heatmaps
 from .maps import matrix as matrix
 from .maps import token_grid as token_grid
+from .rows import components as components
+from .rows import ranked as ranked

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle, product
 from typing import NamedTuple
 
 import matplotlib
@@ -14,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from matplotlib.typing import ColorType, LineStyleType
 
 from interp.arguments import TABLE, TEXT, checked, dict_of
-from interp.errors import InputError
+from interp.errors import InputError, listed
 from interp.figures.style import COLOURS, one_panel, panels, styled
 
 
@@ -52,7 +53,16 @@ _COSINES = {
         "standardised", "standardised_low", "standardised_high", "standardised_null"
     ),
 }
-_BASELINES = ("majority", "shuffled", "control", "position", "pixels")
+_BASELINES = (
+    "majority",
+    "shuffled",
+    "control",
+    "position",
+    "pixels",
+    "place_and_look",
+    "maze",
+    "words",
+)
 _BASELINE_DASHES: list[LineStyleType] = ["--", ":", "-.", (0, (6, 3)), (0, (1, 3))]
 _MAX_MARKED_LAYERS = 7
 """A solid line over no more layers than this has a dot at each."""
@@ -63,18 +73,27 @@ _MAX_MARKED_LAYERS = 7
 def similarity(
     curves: pd.DataFrame, kind: str = "gap", *, beside: Mapping[str, pd.DataFrame] | None = None
 ) -> Figure:
-    """One kind of measure: a panel for each condition, and a row for each named table `beside`."""
+    """One kind of measure in raw and centred cosine, by condition, and for each table `beside`."""
     tables = {"": curves, **_check_beside(beside)}
     conditions = curves["condition"].unique()
-    colours = _colours(curves.loc[curves["kind"] == kind, "measure"].unique())
-    figure, grid = panels(len(tables), len(conditions), (3.9, 2.9), sharey=True)
-    for row, (name, table) in zip(grid, tables.items(), strict=True):
-        for axes, condition in zip(row, conditions, strict=True):
-            _draw_measures(axes, table[table["condition"] == condition], colours)
-            axes.set_title(": ".join(part for part in (name, condition) if part))
+    names = curves.loc[curves["kind"] == kind, "measure"].unique()
+    if not len(names):
+        raise InputError(f"kind must be one of {listed(curves['kind'].unique())}, not {kind!r}.")
+    colours = _colours(names)
+    cosines = ["raw", "centred"] if "centred" in curves else ["raw"]
+    figure, grid = panels(len(tables) * len(conditions), len(cosines), (3.9, 2.7), sharey="col")
+    for row, (name, condition) in zip(grid, product(tables, conditions), strict=True):
+        table = tables[name]
+        of_panel = table[(table["condition"] == condition) & (table["kind"] == kind)]
+        for axes, cosine in zip(row, cosines, strict=True):
+            if _COSINES[cosine].value in table:
+                _draw_measures(axes, of_panel, _COSINES[cosine], colours)
+            axes.set_title(
+                ", ".join(part for part in (name, condition, f"{cosine} cosine") if part)
+            )
             _layer_axis(axes, table)
         row[0].set_ylabel("Difference in cosine" if kind in ("gap", "slope") else "Mean cosine")
-    _similarity_legend(figure, colours, curves)
+    _similarity_legend(figure, colours, curves[curves["kind"] == kind])
     figure.suptitle(f"{_TITLES[kind]} (95% intervals)")
     return figure
 
@@ -105,20 +124,26 @@ def cosines(curves: pd.DataFrame) -> Figure:
 def probe(curve: pd.DataFrame, *, beside: Mapping[str, pd.DataFrame] | None = None) -> Figure:
     """A probe's test score by layer, with its baselines."""
     tables = {"probe": curve, **_check_beside(beside)}
-    baselines = [name for name in _BASELINES if name in curve]
+    baselines = [name for name in curve.attrs.get("baselines", _BASELINES) if name in curve]
     colours = _colours([*tables, *baselines])
     figure, axes = one_panel((5.2, 3.2))
     legend = {}
     for name, table in tables.items():
         legend[name] = _Line(colours[name])
         _draw_estimate(axes, table, _Columns("score"), colours[name])
-    for name, dashes in zip(baselines, _BASELINE_DASHES, strict=False):
+    for name, dashes in zip(baselines, cycle(_BASELINE_DASHES), strict=False):
         legend[name] = _Line(colours[name], dashes, width=1.2)
         _draw_line(axes, curve, name, legend[name], final_marker="_")
+    if "beats_baselines" in curve and curve["beats_baselines"].any():
+        beating = pd.concat(_split_final(curve)).query("beats_baselines")
+        axes.plot(beating["layer"], beating["score"], "*", color="black", markersize=6)
+    # R² has no floor, and one bad baseline must not flatten the rest.
+    axes.set_ylim(bottom=max(axes.get_ylim()[0], min(-0.5, curve["score"].max() - 0.5)))
     deepest_table = max(tables.values(), key=lambda table: table["layer"].max())
     _layer_axis(axes, deepest_table)
     axes.set_ylabel(f"Test {curve['metric'].iloc[0]}")
-    axes.set_title(f"{curve['target'].iloc[0]} (95% intervals)")
+    stars = "; stars beat every baseline" if "beats_baselines" in curve else ""
+    axes.set_title(f"{curve['target'].iloc[0]} (95% intervals{stars})")
     _legend(figure, legend)
     return figure
 
@@ -140,9 +165,10 @@ def _colours(names: Sequence[str]) -> dict[str, ColorType]:
     return dict(zip(names, gradient, strict=True))
 
 
-def _draw_measures(axes: Axes, curves: pd.DataFrame, colours: Mapping[str, ColorType]) -> None:
-    """The raw cosine of each measure that has a colour, from one condition's curves."""
-    columns = _COSINES["raw"]
+def _draw_measures(
+    axes: Axes, curves: pd.DataFrame, columns: _Columns, colours: Mapping[str, ColorType]
+) -> None:
+    """Each measure that has a colour, from one condition's curves."""
     for measure, colour in colours.items():
         curve = curves[curves["measure"] == measure]
         if curve.empty:
@@ -212,7 +238,7 @@ def _similarity_legend(
 ) -> None:
     entries = {name: _Line(colour) for name, colour in colours.items()}
     if "null" in curves and curves["null"].notna().any():
-        entries["tokens shuffled"] = _Line("grey", "--")
+        entries["its null"] = _Line("grey", "--")
     _legend(figure, entries)
 
 

@@ -36,6 +36,7 @@ _Boxes: TypeAlias = Float[Tensor, "n 4"] | Float[np.ndarray, "n 4"] | Sequence[S
 _MAX_TICKS = 24
 """A side of a matrix with more names than this shows only _N_SPARSE_TICKS of them."""
 _N_SPARSE_TICKS = 9
+_MAX_PRINTED_VALUES = 64
 
 
 @styled
@@ -113,6 +114,8 @@ def matrix(table: pd.DataFrame, *, x: str, y: str, legend: str, signed: bool = F
     heatmap = axes.imshow(values, aspect="auto")
     _set_colour_scale(heatmap, values, signed=signed)
     figure.colorbar(heatmap, label=legend)
+    if values.size <= _MAX_PRINTED_VALUES:
+        _print_values(axes, heatmap, values)
     _name_ticks(axes.xaxis, table.columns)
     _name_ticks(axes.yaxis, table.index)
     axes.tick_params("x", rotation=90)
@@ -172,6 +175,13 @@ def _evenly_spaced(length: int, *, at_most: int) -> list[int]:
     """Distinct indices into a sequence, from its first to its last."""
     indices = np.linspace(0, length - 1, at_most).round().astype(int)
     return sorted(set(indices.tolist()))
+
+
+def _print_values(axes: Axes, heatmap: AxesImage, values: Float[np.ndarray, "y x"]) -> None:
+    is_light = np.asarray(heatmap.to_rgba(values))[..., :3] @ [0.3, 0.6, 0.1] > 0.5
+    for y, x in np.argwhere(np.isfinite(values)):
+        colour = "black" if is_light[y, x] else "white"
+        axes.text(x, y, f"{values[y, x]:z.2f}", color=colour, ha="center", va="center")
 
 
 def _name_ticks(axis: Axis, names: pd.Index) -> None:

@@ -3,7 +3,7 @@
 import functools
 import io
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec
 
 import matplotlib
 import numpy as np
@@ -56,7 +56,7 @@ def styled(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
 
 
 def panels(
-    n_rows: int, n_columns: int, size: tuple[float, float], *, sharey: bool = False
+    n_rows: int, n_columns: int, size: tuple[float, float], *, sharey: bool | Literal["col"] = False
 ) -> tuple[Figure, Shaped[np.ndarray, "row column"]]:
     """A figure and its grid of Axes. `size` is the width and height of one panel, in inches."""
     width, height = size

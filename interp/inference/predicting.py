@@ -23,12 +23,13 @@ from interp.layers import Layer, Tap, depth
 from interp.models.model import Model
 from interp.probing.gating import EarlyExit
 from interp.probing.heads import Head
-from interp.rows.pooling import pool_examples
+from interp.rows.pooling import example_pooling, pool_examples
 from interp.rows.spec import Rendering, RowSpec
 from interp.text import Label
 from interp.tracing.decoding import check_finite
 from interp.tracing.requests import Request, n_needed
 from interp.tracing.run import Runner
+from probes.networks import Sequences, attend
 
 _BATCH_BYTES = 256 * 2**20
 
@@ -187,6 +188,12 @@ class Predictor:
         if job.pooled:
             rows = job.pooled.pooling(rows).to(rows.dtype)
         first_position = -1 if job.pooled else int(job.request.positions[0])
+        if head.query is not None:
+            terms = example_pooling(
+                [len(rows)], [first_position], pool="mean", tokens=self._spec.tokens
+            )
+            tokens = Sequences(rows.cpu()[terms.source], torch.tensor([len(terms.source)]))
+            return attend(tokens, head.query)[0]
         (features,) = pool_examples(
             rows,
             [len(rows)],
@@ -194,7 +201,7 @@ class Predictor:
             pool=head.pool or "concat",
             tokens=self._spec.tokens,
         )
-        if len(features) != head.weight.shape[1]:
+        if len(features) != head.width:
             raise InputError(
                 f"{job.request.prompt.example.title} has more or fewer rows than the head takes."
             )

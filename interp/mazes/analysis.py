@@ -19,6 +19,11 @@ from interp.similarity.analysis import Similarity, similarity_analysis
 from interp.similarity.curves import similarity_curves
 from interp.text import plain_name
 
+_FIXED_START = (
+    "S is in the same cell of every maze, so start-start measures that place as much as the role. "
+    "--move-start draws mazes in which it moves."
+)
+
 
 def holds_mazes(cache: Cache) -> bool:
     return all(
@@ -29,7 +34,7 @@ def holds_mazes(cache: Cache) -> bool:
 @checked(cache=CACHE_OR_FOLDER)
 def maze_curves(cache: Cache, **options: Any) -> pd.DataFrame:
     """`similarity_curves` by cell type, and the measure `corridor-slope`."""
-    return similarity_curves(cache, "type", classes=TYPES, contrasts=_CONTRASTS, **options)
+    return similarity_curves(cache, "type", **_STUDY, **options)
 
 
 @checked(region=INDEX | CELL)
@@ -43,7 +48,10 @@ def maze_analysis(
     options["region"] = region if isinstance(region, int) else partial(region_of, cell=region)
     if label is not None and plain_name(label) != "type":
         return similarity_analysis(cache, label, **options)
-    result = similarity_analysis(cache, "type", classes=TYPES, contrasts=_CONTRASTS, **options)
+    result = similarity_analysis(cache, "type", **_STUDY, **options)
+    starts = {Maze.from_text(text).start for text in {r.labels["maze"] for r in cache.examples}}
+    if len(starts) == 1:
+        result = replace(result, notes=[*result.notes, _FIXED_START])
     info = cache.info
     shape = (info["model_type"], info["n_layers"], cache.width)
     model = ModelFacts(info["model"], shape, info["random_weights"])
@@ -76,7 +84,11 @@ def corridor_contrast(record: Record) -> Float[np.ndarray, "cell cell"]:
     return contrast
 
 
-_CONTRASTS = {"corridor-slope": corridor_contrast}
+_STUDY: dict[str, Any] = {
+    "classes": TYPES,
+    "leave_out": ("start", "goal"),
+    "contrasts": {"corridor-slope": corridor_contrast},
+}
 
 
 def _steps_to(cells: list[Cell], maze: Maze, origin: Cell) -> list[int]:

@@ -1,140 +1,108 @@
-"""Features that need no model, and labels that mean nothing: what a probe has to beat."""
+"""What a probe has to beat: the same task, learnt from features that need no model."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
-import torch
-from jaxtyping import Float, Int, UInt8
-from PIL import Image
-from torch import Tensor
+from numpy.typing import ArrayLike
 
-from interp.cache.tables import relative_boxes
-from interp.probing.splits import Split
+from interp.cache.raw_features import has_images, pixels, pixels_in, row_boxes, text_of
+from interp.cache.stored_rows import label_column
+from interp.errors import InputError
+from interp.mazes.task.features import local_features
+from interp.probing import learners
+from interp.probing.controls import places
+from interp.probing.learners import Features
 from interp.probing.targets import Labelled, Targets
 from interp.probing.tasks import Task
-from probes import Design
 
-_GRID_SIDE = 32
-_PATCH_SIDE = 8
+FeaturesOf = Callable[[pd.DataFrame], ArrayLike]
+"""From the table of some rows, with a column `text`, one or more numbers for each."""
+_PIXEL_SIDE = 8
+_LOOK_SIDE = 4
 _MAX_ONE_HOT_SIZE = 2**28
-_Features = Float[Tensor, "row d"]
 
 
-def control_tasks(task: Task, seed: int) -> dict[str, Task]:
-    """The task with meaningless targets, under the names of their columns in a curve."""
-    rng = torch.Generator().manual_seed(seed)
-    order = torch.randperm(len(task.y.train), generator=rng)
-    shuffled = task.y._replace(train=task.y.train[order])
-    tasks = {"shuffled": replace(task, y=shuffled)}
-    control = _control_targets(task, seed)
-    if control is not None:
-        tasks["control"] = replace(task, y=control)
-    return tasks
+def baseline_outputs(task: Task, own: Mapping[str, FeaturesOf], seed: int) -> dict[str, Targets]:
+    """The held-out outputs of each baseline that applies, by its column in a curve."""
+
+    def of_all_rows(features_of: Callable[[Labelled], Features]) -> Features:
+        return np.concatenate([features_of(part) for part in task.parts], dtype=np.float32)
+
+    outputs = {"majority": learners.constant(task)}
+    if (one_hot := _one_hot_places(task)) is not None:
+        outputs["position"] = learners.linear(task, one_hot)
+    if all(has_images(part.cache) for part in task.parts):
+        outputs["pixels"] = learners.linear(task, of_all_rows(_pixels))
+        if all(row_boxes(part.cache, part.table) is not None for part in task.parts):
+            outputs["place_and_look"] = learners.linear_or_forest(
+                task, of_all_rows(_place_and_look), seed
+            )
+    if all({"maze", "row", "column", "on_path"} <= set(part.table) for part in task.parts):
+        outputs["maze"] = learners.linear_or_forest(task, of_all_rows(_maze), seed)
+    texts = [text for part in task.parts for text in _texts(part)]
+    if len(set(texts)) > 1:
+        outputs["words"] = learners.bag_of_words(task, texts)
+    for name, features_of in own.items():
+        outputs[name] = learners.linear_or_forest(
+            task, _own_features(task, name, features_of), seed
+        )
+    return outputs
 
 
-def scores_without_a_model(task: Task, penalties: Sequence[float]) -> dict[str, float]:
-    """The test scores of a constant, and of heads on each row's position or pixels."""
-    scores = {"majority": _constant_score(task)}
-    for name, features_of in (("position", _position_features), ("pixels", _pixel_features)):
-        features = features_of(task.rows)
-        if features is not None:
-            one_layer = features.map(lambda x: x[None])
-            (fit,) = task.fit(Design(one_layer.train), one_layer, penalties)
-            scores[name] = fit.test.value
-    return scores
-
-
-def _constant_score(task: Task) -> float:
-    """Of the class that is most often a good answer in training, or of the training mean."""
-    y = task.y.train > 0 if task.classes else task.y.train
-    constant = y.to(task.y.train.dtype).mean(0)
-    return task.test_score(constant.expand(len(task.y.test), -1)).value
-
-
-def _control_targets(task: Task, seed: int) -> Split[Targets] | None:
-    """The control task of Hewitt and Liang (2019): a random training label for each kind of row.
-
-    A kind is a place in the image, or a token id. Rows that are all of one kind have no control.
-    """
-    has_boxes = _relative_boxes(task.rows.train) is not None
-    kinds = _if_complete(task.rows.map(_places if has_boxes else _token_ids))
-    if kinds is None or len(np.unique(kinds.train)) < 2:
+def _one_hot_places(task: Task) -> Features | None:
+    place = places(task)
+    if place is None or len(place) * len(np.unique(place)) > _MAX_ONE_HOT_SIZE:
         return None
-    kind_of_row, distinct_kinds = pd.factorize(np.concatenate(kinds))
-    drawn_rows = np.random.default_rng(seed).integers(len(task.y.train), size=len(distinct_kinds))
-    target_of_kind = task.y.train[drawn_rows]
-    return Split(*target_of_kind[kind_of_row].split([len(part) for part in kinds]))
+    return np.asarray(place[:, None] == np.unique(place))
 
 
-def _if_complete(split: Split[np.ndarray | None]) -> Split[np.ndarray] | None:
-    if split.train is None or split.tune is None or split.test is None:
-        return None
-    return Split(split.train, split.tune, split.test)
+def _pixels(rows: Labelled) -> Features:
+    return pixels(rows.cache, rows.table, _PIXEL_SIDE)
 
 
-def _token_ids(rows: Labelled) -> Int[np.ndarray, " row"] | None:
-    return rows.table["token_id"].to_numpy() if "token_id" in rows.table else None
+def _place_and_look(rows: Labelled) -> Features:
+    """A row's centre and size, its pixels, and the mean colours of the boxes around it."""
+    boxes = row_boxes(rows.cache, rows.table)
+    assert boxes is not None
+    size = boxes[:, 2:] - boxes[:, :2]
+    features = [boxes[:, :2] + size / 2, size, pixels(rows.cache, rows.table, _LOOK_SIDE)]
+    around = boxes + np.hstack([-size, size])
+    return np.hstack([*features, pixels_in(rows.cache, rows.table, around, side=3)])
 
 
-def _relative_boxes(rows: Labelled) -> Float[np.ndarray, "row 4"] | None:
-    """Each row's box as fractions of its image, if every row has one."""
+def _maze(rows: Labelled) -> Features:
+    return local_features(rows.table["maze"], rows.table["row"], rows.table["column"])
+
+
+def _texts(rows: Labelled) -> list[str]:
+    """Each row's example as text. For a label of tokens, that token and the labelled one before."""
+    is_of_tokens = any(rows.targets[0] in record.token_labels for record in rows.cache.examples)
+    if not is_of_tokens or rows.covering:
+        return _example_texts(rows)
     table = rows.table
-    if "x0" not in table or table["x0"].isna().any():
-        return None
-    return relative_boxes(rows.cache, table).clip(0, 1)
+    before = table.groupby("id")["token_id"].shift(fill_value=-1)
+    table = table.assign(before=before)
+    return [f"this{t.token_id} after{t.before} {t.token_text}" for t in table.itertuples()]
 
 
-def _places(rows: Labelled) -> Int[np.ndarray, " row"] | None:
-    """Where each row is: a square of a 32x32 grid over its image, or a position up to 1023."""
-    boxes = _relative_boxes(rows)
-    if boxes is not None:
-        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-        x, y = (centres * _GRID_SIDE).astype(int).clip(max=_GRID_SIDE - 1).T
-        return y * _GRID_SIDE + x
-    if "position" in rows.table and (rows.table["position"] >= 0).all():
-        return rows.table["position"].to_numpy().clip(max=_GRID_SIDE**2 - 1)
-    return None
+def _example_texts(rows: Labelled) -> list[str]:
+    return list(
+        rows.table["id"].map({record.id: text_of(record) for record in rows.cache.examples})
+    )
 
 
-def _position_features(rows: Split[Labelled]) -> Split[_Features] | None:
-    """One-hot over the places that training rows have."""
-    places = _if_complete(rows.map(_places))
-    if places is None:
-        return None
-    seen = np.unique(places.train)
-    if len(places.train) * len(seen) > _MAX_ONE_HOT_SIZE:
-        return None
-    return places.map(lambda part: torch.from_numpy(part[:, None] == seen).float())
-
-
-def _pixel_features(rows: Split[Labelled]) -> Split[_Features] | None:
-    if not all(record.images for part in rows for record in part.cache.examples):
-        return None
-    return rows.map(_pixels)
-
-
-def _pixels(rows: Labelled) -> _Features:
-    """Each row's box, or else its example's first image, scaled to 8x8 RGB."""
-    table = rows.table
-    boxes = _relative_boxes(rows)
-    if boxes is None:
-        boxes = np.tile([0, 0, 1, 1], (len(table), 1))
-        table = table.assign(image=0)
-    pixels = np.zeros((len(table), _PATCH_SIDE, _PATCH_SIDE, 3), np.uint8)
-    for (id, index), rows_of_image in table.groupby(["id", "image"]).indices.items():
-        pixels[rows_of_image] = _patches(rows.cache.image(id, index), boxes[rows_of_image])
-    return torch.from_numpy(pixels).flatten(1).float()
-
-
-def _patches(
-    image: Image.Image, fractions: Float[np.ndarray, "row 4"]
-) -> list[UInt8[np.ndarray, "y x rgb"]]:
-    boxes = [tuple(box) for box in fractions * np.tile(image.size, 2)]
-    size = (_PATCH_SIDE, _PATCH_SIDE)
-    # Rows may share a box, which is then scaled only once.
-    patch_of = {
-        box: np.asarray(image.resize(size, Image.Resampling.BILINEAR, box)) for box in set(boxes)
-    }
-    return [patch_of[box] for box in boxes]
+def _own_features(task: Task, name: str, features_of: FeaturesOf) -> Features:
+    """The function sees all rows at once, but not their targets."""
+    tables = [part.table.assign(text=_example_texts(part)) for part in task.parts]
+    hidden = [label_column(target) for target in task.parts.train.targets]
+    table = pd.concat(tables, ignore_index=True).drop(columns=hidden, errors="ignore")
+    values = features_of(table)
+    wanted = f"The baseline {name!r} must give finite numbers for each of {len(table):,} rows"
+    try:
+        features = np.array(values.toarray() if hasattr(values, "toarray") else values, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{wanted}: {error}.") from None
+    if features.shape[:1] != (len(table),) or not features.size or not np.isfinite(features).all():
+        raise InputError(f"{wanted}, but gave NaN, infinity or the shape {list(features.shape)}.")
+    return features.reshape(len(table), -1)

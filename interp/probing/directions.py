@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.sparse import csc_array
 from torch import Tensor
 
-from interp.arguments import TEXT, checked, one_of
+from interp.arguments import checked, one_of
 from interp.cache.reading import Cache
 from interp.cache.tables import find_label
 from interp.errors import InputError, listed
@@ -61,7 +61,7 @@ def mean_difference(
     return vector
 
 
-@checked(method=one_of(*get_args(Method)), pair_by=TEXT)
+@checked(method=one_of(*get_args(Method)))
 def steering_vectors(
     cache: Cache,
     target: str,
@@ -100,7 +100,7 @@ def steering_vectors(
     heads = {}
     if method == "probe":
         heads = fit_probes(
-            used, target, layers=chosen, task="classification", baselines=False
+            used, target, layers=chosen, task="classification", folds=1, baselines=False
         ).heads
     origin = Origin(group_keys(used.examples), cache.site)
     vectors = {}

@@ -1,11 +1,12 @@
-"""Linear probes at every layer, split by group, with their baselines."""
+"""Probes at every layer, split by group, and tested against their baselines."""
 
 import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import get_args
 
+import numpy as np
 import pandas as pd
 import torch
 from tqdm.auto import tqdm
@@ -13,212 +14,245 @@ from tqdm.auto import tqdm
 from interp.arguments import (
     CACHE,
     CACHE_OR_FOLDER,
+    CLASS,
+    COUNT,
+    FUNCTION,
+    NAMES,
     POSITIVE,
     SWITCH,
     TEXT,
     checked,
     dict_of,
     list_of,
+    one_of,
 )
+from interp.cache.coverage import Covering
 from interp.cache.first_tokens import first_token_note
 from interp.cache.reading import Cache, open_cache
 from interp.errors import InputError
-from interp.layers import Layer, Layers, choose_layers, depth
-from interp.probing import targets
-from interp.probing.baselines import control_tasks, scores_without_a_model
+from interp.layers import Layer, Layers, choose_layers
+from interp.probing import learners, targets
+from interp.probing.baselines import FeaturesOf, baseline_outputs
+from interp.probing.controls import control_targets
+from interp.probing.curves import chosen_outputs, curve_of
+from interp.probing.folds import Plan, make_plan
 from interp.probing.heads import Head, source_of
-from interp.probing.held_out import HeldOut, without_seen_rows
+from interp.probing.methods import Fitter, LayerFits, Method, held_out_outputs
 from interp.probing.origins import group_keys
 from interp.probing.result import Probes
-from interp.probing.splits import Split, checked_split, default_split
-from interp.probing.tasks import Fit, Task
+from interp.probing.tasks import Task, make_task
+from interp.probing.verdict import margins
 from interp.results.provenance import Provenance, cache_sources, subset_option
-from probes import Design
-from probes.design import EXACT_WIDTH, Source
+from interp.text import Json, Label
+from probes.intervals import Estimate
 from probes.tuning import PENALTIES
 
-MEMORY_BYTES = 2**30
-"""A layer's rows are held in memory up to this size, and streamed beyond it."""
-_TOGETHER_BYTES = 24 * 2**20
-"""Layers are fitted together while their training rows and eigenvectors fit in this size."""
+_OTHER_COLUMNS = (
+    *("majority", "position", "pixels", "place_and_look", "maze", "words", "chance"),
+    *("best_baseline", "margin", "margin_low", "margin_high", "beats_baselines"),
+)
 
 
 @dataclass(frozen=True)
-class _LayerFit:
-    layer: Layer
-    probe: Fit
-    controls: dict[str, Fit]
-    """The same features and penalty, fitted to meaningless targets."""
+class _Request:
+    """What is asked of the cache, and alike of each one beside it."""
+
+    target: str | Sequence[str]
+    pool: str | None
+    covering: Covering | None
+    layers: Layers
+    method: Method
+    task: str
+    any_of: bool
+    penalties: Sequence[float]
+    seed: int
+    progress: bool
+
+    def rows_of(self, cache: Cache) -> targets.Labelled:
+        return targets.rows_to_fit(cache, self.target, self.pool, self.covering)
+
+    def fit(self, cache: Cache, plan: Plan, *, with_controls: bool) -> "_Fitted":
+        task = make_task(plan, self.rows_of(cache), self.task, any_of=self.any_of)
+        _check_held_out_classes(task)
+        controls = control_targets(task, self.seed) if with_controls else {}
+        fitter = Fitter(task, self.method, self.penalties, controls, self.seed)
+        batches = fitter.layer_batches(choose_layers(self.layers, cache.layers))
+        bar = tqdm(batches, "Probing", disable=not self.progress or len(batches) == 1, delay=1)
+        fits = [of_layer for batch in bar for of_layer in fitter.fit(batch)]
+        return _Fitted(task, fits, curve_of(task, fits, controls))
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    task: Task
+    fits: list[LayerFits]
+    curve: pd.DataFrame
 
 
 @checked(
     cache=CACHE_OR_FOLDER,
+    target=NAMES,
     split=list_of(CACHE, "three caches, (train, tune, test)", n=3),
+    folds=COUNT,
+    method=one_of(*get_args(Method)),
+    background=CLASS,
     task=TEXT,
     any_of=SWITCH,
     penalties=list_of(POSITIVE, "a list of numbers above 0"),
-    baselines=SWITCH,
+    baselines=SWITCH | dict_of(FUNCTION, "a dict of functions by name"),
     beside=dict_of(CACHE_OR_FOLDER, "a dict of caches by name"),
 )
 def fit_probes(
     cache: Cache | str | os.PathLike[str],
-    target: str,
+    target: str | Sequence[str],
     *,
+    method: Method = "logistic",
     split: Sequence[Cache] | None = None,
+    folds: int | None = None,
     layers: Layers = None,
     pool: str | None = None,
+    background: Label | None = None,
     task: str = "auto",
     any_of: bool = False,
     penalties: Sequence[float] = PENALTIES,
-    baselines: bool = True,
+    baselines: bool | Mapping[str, FeaturesOf] = True,
     beside: Mapping[str, Cache | str | os.PathLike[str]] | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Probes:
-    """Fit a head for the label `target` at every layer. Rows without that label are left out.
+    """Fit a head at every layer for the label `target`, or for several that are numbers.
 
-    So are stray rows at position 0, and held-out rows that equal one that the head was fitted on.
-    The result's `left_out` says how many.
+    `method` is "logistic" (ridge for numbers), "means", "component", "mlp" or "attention".
 
-    `split` is (train, tune, test). By default it follows a label named "split", or else gives
-    them 60%, 20% and 20% of the groups. A label of examples applies to each stored row, unless
-    `pool` is "mean", "last" or "concat". A list as a label names equally good answers: the target
-    is uniform over them, or with `any_of` their total probability. The task is a regression for
-    floats, and for integers of over 20 values. The caches `beside`, such as one of random
-    weights, are probed on the same split and drawn alongside.
+    `split` is (train, tune, test). By default it follows a label named "split", or else gives them
+    60%, 20% and 20% of the groups. With under 100 groups the scores come from five `folds` of
+    cross-validation instead, and the heads from the first. Rows without the label are left out,
+    as are stray rows at position 0 and held-out rows that equal a fitted one.
+
+    A label of examples applies to each stored row, unless `pool` is "mean", "last" or "concat".
+    For a label of regions, `pool="tokens"` gives a row to each visual token that they cover, and
+    to the others if `background` names their class. A list as a label names equally good answers:
+    the target is uniform over them, or with `any_of` their total probability. The task is a
+    regression for floats, and for integers of over 20 values.
+
+    `baselines` may add functions by name, each from the table of rows, with a column `text`, to
+    their features. The caches `beside` are probed alike and drawn alongside, and those of random
+    weights are baselines too.
     """
     cache = open_cache(cache)
-    chosen_layers = choose_layers(layers, cache.layers)
-    all_rows = targets.rows_to_fit(cache, target, pool)
-    others = {name: open_cache(other).at(cache.site) for name, other in (beside or {}).items()}
-    provenance = Provenance(
-        "probe",
-        options={
-            "target": all_rows.target,
-            "site": cache.site,
-            "layers": chosen_layers,
-            "pool": pool,
-            "task": task,
-            "any_of": any_of,
-            "penalties": penalties,
-            "baselines": baselines,
-            "seed": seed,
-            "examples": [subset_option(part) for part in split or [cache]],
-            "beside": list(others),
-        },
-        sources=cache_sources([*(split or [cache]), *others.values()]),
+    if not target or not penalties:
+        raise InputError("target needs the name of a label, and penalties a number at least.")
+    if background is not None and pool != "tokens":
+        raise InputError("background is the class of uncovered tokens, so it needs pool='tokens'.")
+    if method == "attention" and (pool or cache.settings["pool"] in ("mean", "last")):
+        raise InputError(
+            "The attention probe pools an example's tokens itself, so it takes no pool."
+        )
+    covering = Covering(background) if pool == "tokens" else None
+    rows_pool = "mean" if method == "attention" else None if covering else pool
+    request = _Request(
+        target, rows_pool, covering, layers, method, task, any_of, penalties, seed, progress
     )
-    if not split:
-        labelled_examples = all_rows.cache.select(all_rows.table["id"].unique())
-        split = default_split(labelled_examples, seed)
-    caches = checked_split(split)
+    rows = request.rows_of(cache)
+    classify = not split and targets.find_classes(rows, task, warn=False) is not None
+    plan = make_plan(cache, rows, split, folds, classify=classify, seed=seed)
+    own = baselines if isinstance(baselines, Mapping) else {}
+    with_baselines = baselines is not False
+    others = {name: open_cache(other).at(cache.site) for name, other in (beside or {}).items()}
 
-    held_out = without_seen_rows(caches, all_rows)
-    rows = held_out.rows
-    classes = targets.find_classes(rows.train, task)
-    y = rows.map(lambda part: targets.encode(part.values, classes))
-    probe_task = Task(rows, y, classes, any_of)
-    if classes:
-        _check_held_out_classes(probe_task, target)
-
-    controls = control_tasks(probe_task, seed) if baselines else {}
-    layer_batches = _layer_batches(chosen_layers, probe_task)
-    hide_progress = not progress or len(layer_batches) == 1
-    fits = []
-    for batch in tqdm(layer_batches, "Probing", disable=hide_progress, delay=1):
-        fits += _fit_layers(batch, probe_task, controls, penalties)
-
-    baseline_scores = scores_without_a_model(probe_task, penalties) if baselines else {}
-    curve = _curve(fits, baseline_scores, cache.info["n_layers"])
-    curve = curve.assign(target=all_rows.target, metric="accuracy" if classes else "R²")
-    seen_groups = torch.from_numpy(group_keys([*caches.train.examples, *caches.tune.examples]))
-    heads = {fit.layer: replace(_head(fit, held_out), seen_groups=seen_groups) for fit in fits}
-    best_layer = chosen_layers[curve["tune_loss"].argmin()]
-    other_curves = {
-        name: fit_probes(
-            other,
-            target,
-            split=[other.select(record.id for record in part.examples) for part in caches],
-            layers=layers,
-            pool=pool,
-            task=task,
-            any_of=any_of,
-            penalties=penalties,
-            baselines=False,
-            seed=seed,
-            progress=progress,
-        ).curve
+    fitted = request.fit(cache, plan, with_controls=with_baselines)
+    alongside = {
+        name: request.fit(other, plan.for_cache(other), with_controls=False)
         for name, other in others.items()
     }
-    left_out = list(held_out.notes)
-    if all_rows.leaves_out_first_token and all_rows.n_at_first_token:
-        left_out.append(first_token_note(all_rows.n_at_first_token))
-    return Probes(curve, heads, heads[best_layer], caches, left_out, other_curves, provenance)
+    curve = fitted.curve
+    if with_baselines:
+        random = {name: alongside[name] for name in others if others[name].info["random_weights"]}
+        curve = _with_baselines(fitted, own, random, seed)
+    heads = _heads(fitted, plan)
+    best = min(fitted.fits, key=lambda of_layer: of_layer.probe[0].tune_loss)
+    left_out = list(fitted.task.notes)
+    if rows.leaves_out_first_token and rows.n_at_first_token:
+        left_out.append(first_token_note(rows.n_at_first_token))
 
-
-def _check_held_out_classes(task: Task, target: str) -> None:
-    if not task.y.tune.any():
-        raise InputError(f"No tuning row has a class of {target!r} that training saw. Add groups.")
-    if len({str(value) for value in task.rows.test.values}) == 1:
-        warnings.warn(f"All test rows have the same {target}, so scores say little.", stacklevel=3)
-
-
-def _layer_batches(layers: list[Layer], task: Task) -> list[list[Layer]]:
-    """The layers that are fitted together."""
-    width = task.rows.train.width
-    n_floats = len(task.y.train) * width + min(width, EXACT_WIDTH) ** 2
-    n_together = max(1, _TOGETHER_BYTES // (n_floats * torch.float32.itemsize))
-    return [layers[start : start + n_together] for start in range(0, len(layers), n_together)]
-
-
-def _activations(layers: list[Layer], task: Task) -> Split[Source]:
-    """In memory if they fit, or else as functions that read them anew for each pass."""
-    n_floats = sum(len(y) for y in task.y) * task.rows.train.width
-    if n_floats * torch.float32.itemsize <= MEMORY_BYTES:
-        return task.rows.map(lambda part: torch.cat(list(part.batches(layers)), dim=1))
-    return task.rows.map(lambda part: partial(part.batches, layers))
-
-
-def _fit_layers(
-    layers: list[Layer], task: Task, controls: Mapping[str, Task], penalties: Sequence[float]
-) -> list[_LayerFit]:
-    x = _activations(layers, task)
-    design = Design(x.train)
-    probes = task.fit(design, x, penalties)
-    chosen_penalties = torch.tensor([[probe.head.penalty] for probe in probes])
-    control_fits = {
-        name: control.fit(design, x, chosen_penalties) for name, control in controls.items()
+    options: dict[str, Json] = {
+        "target": rows.target,
+        "site": cache.site,
+        "layers": list(heads),
+        "method": method,
+        "folds": plan.n_folds,
+        "pool": pool,
+        "background": background,
+        "task": task,
+        "any_of": any_of,
+        "penalties": penalties,
+        "baselines": list(own) or with_baselines,
+        "seed": seed,
+        "examples": [subset_option(part) for part in split or [cache]],
+        "beside": list(others),
     }
-    return [
-        _LayerFit(layer, probes[index], {name: fits[index] for name, fits in control_fits.items()})
-        for index, layer in enumerate(layers)
-    ]
+    return Probes(
+        curve=curve,
+        heads=heads,
+        best=heads[best.layer],
+        chosen=fitted.task.score(chosen_outputs(fitted.fits)),
+        split=plan.split,
+        n_folds=plan.n_folds,
+        left_out=left_out,
+        beside={name: other.curve for name, other in alongside.items()},
+        provenance=Provenance(
+            "probe", options, cache_sources([*(split or [cache]), *others.values()])
+        ),
+    )
 
 
-def _head(fit: _LayerFit, held_out: HeldOut) -> Head:
-    source = source_of(held_out.rows.train, fit.layer, ids_by_entry=held_out.ids_by_entry)
-    with_source = replace(fit.probe.head, source=source, seen_rows=held_out.seen_rows)
-    return Head(**vars(with_source))
+def _check_held_out_classes(task: Task) -> None:
+    target = task.parts.train.target
+    if task.classes and not task.y[task.folds[0].tune].any():
+        raise InputError(f"No tuning row has a class of {target!r} that training saw. Add groups.")
+    if task.classes and len(task.y[task.tested].unique(dim=0)) == 1:
+        warnings.warn(f"All test rows have the same {target}, so scores say little.", stacklevel=4)
 
 
-def _curve(
-    fits: list[_LayerFit], baseline_scores: Mapping[str, float], n_layers: int
+def _with_baselines(
+    fitted: _Fitted, own: Mapping[str, FeaturesOf], random: Mapping[str, _Fitted], seed: int
 ) -> pd.DataFrame:
-    rows = [
-        {
-            "layer": depth(fit.layer, n_layers),
-            "normed": fit.layer == "final",
-            "score": fit.probe.test.value,
-            "low": fit.probe.test.low,
-            "high": fit.probe.test.high,
-            **{name: control.test.value for name, control in fit.controls.items()},
-            "tune_loss": fit.probe.tune_loss,
-            "penalty": fit.probe.head.penalty,
-            **baseline_scores,
-        }
-        for fit in fits
-    ]
-    curve = pd.DataFrame(rows)
-    if "control" in curve:
-        curve["selectivity"] = curve["score"] - curve["control"]
+    task = fitted.task
+    if taken := set(own) & {*fitted.curve, *_OTHER_COLUMNS}:
+        raise InputError(f"A curve has a column {min(taken)!r} already. Rename that baseline.")
+    outputs = baseline_outputs(task, own, seed)
+    estimates: dict[str, Estimate] = {name: task.estimate(x) for name, x in outputs.items()}
+    columns = {name: estimate[0] for name, estimate in estimates.items()}
+    # Across folds the training majority can do worse than any one constant, so that is tried too.
+    estimates["chance"] = task.estimate(learners.best_constant(task, task.tested, len(task.tested)))
+    for name, other in random.items():
+        if set(other.task.groups[other.task.tested]) != set(task.groups[task.tested]):
+            raise InputError(
+                f"The cache {name!r} has rows in other groups, so it cannot be paired."
+            )
+        estimates[f"random weights ({name})"] = other.task.estimate(chosen_outputs(other.fits))
+    probes = [task.estimate(held_out_outputs(of_layer.probe)) for of_layer in fitted.fits]
+    limit = 1 if task.classes else np.inf
+    curve = fitted.curve.assign(**columns).join(
+        margins(probes, estimates, task.n_tested_groups, limit=limit)
+    )
+    curve.attrs["baselines"] = [*curve.filter(["shuffled", "control"]), *columns]
     return curve
+
+
+def _heads(fitted: _Fitted, plan: Plan) -> dict[Layer, Head]:
+    """Those of the first fold."""
+    task = fitted.task
+    fold = task.folds[0]
+    seen_rows = torch.from_numpy(np.unique(task.row_ids[np.concatenate([fold.train, fold.tune])]))
+    seen_groups = torch.from_numpy(
+        group_keys([*plan.split.train.examples, *plan.split.tune.examples])
+    )
+    heads = {}
+    for of_layer in fitted.fits:
+        source = source_of(task.parts.train, of_layer.layer, ids_by_entry=task.ids_by_entry)
+        head = replace(
+            of_layer.probe[0].head, source=source, seen_rows=seen_rows, seen_groups=seen_groups
+        )
+        heads[of_layer.layer] = Head(**vars(head))
+    return heads

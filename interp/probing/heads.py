@@ -1,4 +1,4 @@
-"""A linear head that remembers which model, layer and rows it was fitted on."""
+"""A head that remembers which model, layer and rows it was fitted on."""
 
 import logging
 import os
@@ -14,10 +14,11 @@ from torch import Tensor
 
 from caches.manifest import pool_of_format_1
 from interp.arguments import ARRAY, CLASS, SWITCH, checked
+from interp.cache.coverage import Covering
 from interp.cache.first_tokens import first_token_note
 from interp.cache.reading import Cache
 from interp.cache.records import Record
-from interp.errors import InputError
+from interp.errors import InputError, listed
 from interp.layers import Layer
 from interp.probing import targets
 from interp.probing.origins import Origin, group_key, remember
@@ -27,6 +28,7 @@ from interp.rows.spec import RowSpec
 from interp.text import Json, Label
 from probes import LinearHead, ProbeError, metrics
 from probes.intervals import RowWeights
+from probes.networks import attend
 
 log = logging.getLogger("interp")
 _CHUNK_ROWS = 2**14
@@ -60,6 +62,11 @@ class Head(LinearHead):
         return self.source["target"]
 
     @property
+    def targets(self) -> list[str]:
+        """Its one label, or its several numeric ones."""
+        return self.source.get("targets", [self.target])
+
+    @property
     def model_name(self) -> str:
         return self.source["model"]
 
@@ -75,20 +82,26 @@ class Head(LinearHead):
     @checked(x=ARRAY)
     def predict(self, x: Float[Tensor, "row d"]) -> list[Any]:
         """Each row's most probable class, or its value, of the type that the labels had."""
+        if self.query is not None:
+            raise InputError("An attention probe reads whole examples: use head.outputs(cache).")
         rows = torch.as_tensor(x)
-        if rows.ndim < 2 or rows[0].numel() != self.weight.shape[1]:
+        if rows.ndim < 2 or rows[0].numel() != self.width:
             raise InputError(
-                f"x must be rows of width {self.weight.shape[1]}, not of shape {tuple(rows.shape)}."
+                f"x must be rows of width {self.width}, not of shape {tuple(rows.shape)}."
             )
         return super().predict(rows)
 
     @checked(of=CLASS)
     def direction(self, of: Label | None = None) -> Float[Tensor, " d"]:
-        """The gradient in raw units of the value, or of class `of` against the others' mean."""
+        """The gradient in raw units of the target `of`, or of that class against the others."""
         try:
             direction = super().direction(of)
         except ProbeError as error:
             raise InputError(str(error)) from None
+        if len(self.targets) > 1:
+            if of not in self.targets:
+                raise InputError(f"of must name one of the targets {listed(self.targets)}.")
+            direction = self.weight[self.targets.index(str(of))].clone()
         if self.seen_groups is not None:
             remember(direction, Origin(self.seen_groups.numpy(), self.spec.site))
         return direction
@@ -117,10 +130,13 @@ class Head(LinearHead):
         pool = self.pool
         if pool == "regions":
             cache = targets.examples_with_regions(cache)
-        chunks = cache.chunks(_CHUNK_ROWS)
-        return torch.cat(
-            [self._apply(chunk.vectors(layer, pool=pool).flatten(1)) for chunk in chunks]
-        )
+        return torch.cat([self._outputs(chunk, layer) for chunk in cache.chunks(_CHUNK_ROWS)])
+
+    def _outputs(self, cache: Cache, layer: Layer) -> Float[Tensor, "row output"]:
+        if self.query is None:
+            return self._apply(cache.vectors(layer, pool=self.pool).flatten(1))
+        self._check_width(cache.width)
+        return self(attend(targets.sequences_of(cache, layer), self.query))
 
     @checked(strict=SWITCH)
     def score(
@@ -156,7 +172,13 @@ class Head(LinearHead):
 
     def rows_of(self, cache: Cache, target: str | None = None) -> Labelled:
         """A cache's labelled rows, chosen as its training rows were."""
-        rows = targets.labelled(cache.at(self.spec.site), target or self.target, self.pool)
+        covering = self.source.get("covering")
+        rows = targets.labelled(
+            cache.at(self.spec.site),
+            target or self.targets,
+            self.pool,
+            covering and Covering(*covering),
+        )
         return replace(rows, leaves_out_first_token=self.leaves_out_first_token)
 
     def has_seen(self, rows: Labelled) -> Bool[np.ndarray, " row"]:
@@ -174,12 +196,17 @@ class Head(LinearHead):
     def _seen_group_keys(self) -> set[int]:
         return set() if self.seen_groups is None else set(self.seen_groups.tolist())
 
+    def outputs_for(self, rows: Labelled, layer: Layer) -> Float[Tensor, "row output"]:
+        if self.query is None:
+            return torch.cat([self._apply(x) for (x,) in rows.batches([layer])])
+        self._check_width(rows.width)
+        return self(attend(rows.sequences(layer), self.query))
+
     def _scores(
         self, rows: Labelled, layer: Layer, suffix: str, strict: bool
     ) -> list[dict[str, object]]:
         y = rows.encoded_for(self.classes, strict=strict)
-        outputs = torch.cat([self._apply(x) for (x,) in rows.batches([layer])])
-        by_row = _Predictions(outputs, y, rows.groups)
+        by_row = _Predictions(self.outputs_for(rows, layer), y, rows.groups)
         by_example = _by_example(by_row, rows)
         classify = self.classes is not None
         n_examples = rows.table["id"].nunique()
@@ -193,10 +220,12 @@ class Head(LinearHead):
         return pool if "rendering" in self.source else pool_of_format_1(pool, self.source["tokens"])
 
     def _apply(self, x: Float[Tensor, "row d"]) -> Float[Tensor, "row output"]:
-        width = self.weight.shape[1]
-        if x.shape[1] != width:
-            raise InputError(f"The head takes rows of width {width}, not {x.shape[1]}.")
+        self._check_width(x.shape[1])
         return self(x)
+
+    def _check_width(self, width: int) -> None:
+        if width != self.width:
+            raise InputError(f"The head takes rows of width {self.width}, not {width}.")
 
     def differences(self, cache: Cache) -> list[str]:
         """How a cache's rows are of another kind than those that it was fitted on."""
@@ -229,14 +258,14 @@ class _Predictions:
         )
         if not classify:
             return {"r2": score.value, "low": score.low, "high": score.high}
-        auroc = metrics.auroc(self.outputs, self.y, self.weights)
+        auroc = metrics.auroc(self.outputs, self.y, self.groups, self.weights).value
         return {"accuracy": score.value, "low": score.low, "high": score.high, "auroc": auroc}
 
 
 def _by_example(by_row: _Predictions, rows: Labelled) -> _Predictions:
     """The predictions with each example counting once. An example's rows are consecutive."""
     n_rows = rows.table.groupby("id", sort=False).size().to_numpy()
-    if any(rows.target in {*r.region_labels, *r.token_labels} for r in rows.cache.examples):
+    if any({*r.region_labels, *r.token_labels} & {*rows.targets} for r in rows.cache.examples):
         return replace(by_row, weights=np.repeat(1 / n_rows, n_rows))
     # Around the first value, because pooling is in float32 and a target may be a timestamp.
     origin = by_row.outputs[:1]
@@ -256,6 +285,8 @@ def source_of(rows: Labelled, layer: Layer, *, ids_by_entry: bool) -> dict[str, 
         "leaves_out_first_token": rows.leaves_out_first_token,
         "ids_by_entry": ids_by_entry,
         "target": rows.target,
+        "targets": rows.targets,
+        "covering": rows.covering,
         "model": cache.model_name,
         "n_layers": cache.info["n_layers"],
     }

@@ -16,12 +16,16 @@ from interp.display import as_text
 from interp.layers import Layer
 from interp.probing.heads import Head
 from interp.probing.splits import Split
+from interp.probing.verdict import verdict
 from interp.results.provenance import Provenance
 from interp.results.result import Contents, Result
 from interp.rows.pooling import EXAMPLE_POOLS
+from probes.intervals import Interval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_SHOWN = ("layer", "normed", "score", "low", "high", "auroc", "balanced_accuracy")
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,12 +37,21 @@ class Probes(Result):
     heads: dict[Layer, Head]
     best: Head
     """The head with the least loss on the tuning groups. Test rows have no say."""
+    chosen: Interval
+    """The test score at the layer that tuning groups chose, in each fold anew."""
     split: Split[Cache]
+    """That of the heads, which in a cross-validation is its first fold."""
+    n_folds: int
     left_out: Sequence[str]
     """Sentences on rows that were left out, and on groups that count as one."""
     beside: Mapping[str, pd.DataFrame]
     """The curves of other caches, on the same split."""
     provenance: Provenance
+
+    @property
+    def verdict(self) -> str:
+        """Whether it beats its baselines, in a sentence or two."""
+        return verdict(self.curve, self.chosen)
 
     @property
     def figure(self) -> Figure:
@@ -57,12 +70,17 @@ class Probes(Result):
         )
 
     def __repr__(self) -> str:
-        shown = self.curve.drop(columns=["target", "metric", "penalty", "tune_loss"])
+        names = self.curve.attrs.get("baselines", [])
+        of_layers = [name for name in names if name in ("shuffled", "control")]
+        r_squared = [f"r2_{name}" for name in self.best.targets]
+        shown = self.curve.filter([*_SHOWN, *r_squared, *of_layers, "margin", "beats_baselines"])
         for name, curve in self.beside.items():
             scores = curve[["layer", "normed", "score"]]
             shown = shown.merge(scores.rename(columns={"score": f"score in {name}"}), how="left")
         heading = f"Test {self.curve['metric'].iloc[0]} for {self.best.target}:"
-        return "\n".join([heading, as_text(shown), "", *self._notes, as_text(self._best_scores)])
+        others = [f"{n} {self.curve[n].iloc[0]:z.3f}" for n in names if n not in of_layers]
+        baselines = [f"Baselines: {', '.join(others)}."] if others else []
+        return "\n".join([heading, as_text(shown), "", *baselines, *self._notes])
 
     @cached_property
     def _best_scores(self) -> pd.DataFrame:
@@ -72,9 +90,19 @@ class Probes(Result):
     def _notes(self) -> list[str]:
         n_groups = self.split.map(lambda part: len(set(part.joined_groups.values())))
         rows = self.best.pool or self.best.spec.pool or "tokens"
+        counts = (
+            f"{n_groups.train} groups to train, {n_groups.tune} to tune and {n_groups.test} to test"
+        )
+        how = f"Layer {self.best.layer} was chosen on tuning groups, with {counts}."
+        if self.n_folds > 1:
+            how = (
+                f"Scores are from {self.n_folds} folds, each with its own choice of penalty and "
+                f"layer. The heads are the first fold's, with {counts}; it chose layer "
+                f"{self.best.layer}."
+            )
         return [
-            f"Layer {self.best.layer} was chosen on tuning groups. Groups: {n_groups.train} to "
-            f"train, {n_groups.tune} to tune, {n_groups.test} to test.",
+            self.verdict,
+            how,
             f"Rows are {'whole examples' if rows in EXAMPLE_POOLS else rows}.",
             *self.left_out,
         ]

@@ -13,6 +13,7 @@ import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
+from interp.cache.coverage import Covering, with_covering_labels
 from interp.cache.first_tokens import leaves_out_first_tokens
 from interp.cache.reading import Cache
 from interp.cache.tables import check_classes, label_name
@@ -22,11 +23,12 @@ from interp.rows.identity import RowIds
 from interp.text import Label
 from probes.design import Features, with_rows
 from probes.head import Classes
+from probes.networks import Sequences
 
 Value = Label | list[Label]
 """A row's label: a class, a number, or a list of equally good answers."""
 Targets = Float[Tensor, "row output"]
-"""Class probabilities, or a regression's one column of values."""
+"""Class probabilities, or a column of values for each numeric target."""
 MAX_CLASSES = 1000
 _MAX_INTEGER_CLASSES = 20
 _CHUNK_BYTES = 128 * 2**20
@@ -37,11 +39,18 @@ class Labelled:
     """The rows of a cache that have a value for one label."""
 
     cache: Cache
-    target: str
+    targets: tuple[str, ...]
+    """The label, or several that are numbers."""
     pool: str | None
+    covering: Covering | None = None
+    """If set, rows are visual tokens, labelled by the regions that cover them."""
     leaves_out_first_token: bool = False
     unwanted: Bool[np.ndarray, " row"] | None = None
     """Rows of the whole table that are left out for another reason."""
+
+    @property
+    def target(self) -> str:
+        return ", ".join(self.targets)
 
     def without(self, rows: Bool[np.ndarray, " kept"]) -> "Labelled":
         """`rows` says, for each of its own, whether it goes."""
@@ -91,9 +100,19 @@ class Labelled:
             is_kept = self._is_kept[rows]
             yield x if is_kept.all() else x[:, is_kept]
 
+    def sequences(self, layer: Layer) -> Sequences:
+        """The tokens that each row is the mean of."""
+        parts = [sequences_of(chunk, layer) for chunk in self._chunks]
+        whole = Sequences(
+            torch.cat([p.tokens for p in parts]), torch.cat([p.lengths for p in parts])
+        )
+        return (
+            whole if self._is_kept.all() else whole[torch.from_numpy(np.flatnonzero(self._is_kept))]
+        )
+
     def encoded_for(self, classes: Classes | None, *, strict: bool = True) -> Targets:
         """The targets for a fitted head, which is wrong on any class that it does not have."""
-        y = encode(self.values, classes)
+        y = encode(self.values, classes, len(self.targets))
         if not classes:
             return y
         unknown_rows = (~y.any(1)).nonzero()[:, 0].tolist()
@@ -114,15 +133,21 @@ class Labelled:
     @cached_property
     def _all_values(self) -> list[Value | None]:
         """One for each of `_all_rows`, and None for a missing label or an empty list."""
-        n_rows_by_id = self._all_rows["id"].value_counts()
+        if len(self.targets) == 1:
+            return self._values_of(self.target)
+        by_row = zip(*map(self._values_of, self.targets), strict=True)
+        return [None if None in values else list(values) for values in by_row]
+
+    def _values_of(self, target: str) -> list[Value | None]:
+        n_rows_by_id = self._all_rows["id"].value_counts().to_dict()
         values: list[Value | None] = []
         for record in self.cache.examples:
-            if region_values := record.region_labels.get(self.target):
+            if region_values := record.region_labels.get(target):
                 values += region_values
-            elif self.target in record.token_labels:
-                values += record.token_labels[self.target]
+            elif target in record.token_labels:
+                values += record.token_labels[target]
             else:
-                values += [record.labels.get(self.target)] * n_rows_by_id.get(record.id, 0)
+                values += [record.labels.get(target)] * n_rows_by_id.get(record.id, 0)
         return [None if value == [] else value for value in values]
 
     @cached_property
@@ -148,35 +173,59 @@ class Labelled:
         return self.cache.chunks(_CHUNK_BYTES // row_bytes)
 
 
-def labelled(cache: Cache, target: str, pool: str | None) -> Labelled:
+def labelled(
+    cache: Cache, target: str | Sequence[str], pool: str | None, covering: Covering | None = None
+) -> Labelled:
     """The rows for `target`, given in any letter case. A label of regions has a row a region."""
-    name, of_regions = label_name(cache, target)
+    found = [label_name(cache, name) for name in ([target] if isinstance(target, str) else target)]
+    names = tuple(name for name, _ in found)
+    of_regions = any(is_of_regions for _, is_of_regions in found)
+    if covering:
+        if len(names) > 1 or not of_regions:
+            raise InputError("pool='tokens' takes one label of regions, which cover the tokens.")
+        return Labelled(with_covering_labels(cache, names[0], covering), names, None, covering)
     if of_regions and pool not in (None, "regions"):
-        raise InputError(f"{name!r} is a label of regions, so rows cannot be pooled by {pool!r}.")
-    if any(name in record.token_labels for record in cache.examples) and (
-        pool or cache.stack != "decoder"
-    ):
-        raise InputError(f"{name!r} is a label of the decoder's tokens, so it takes no pool.")
+        raise InputError(f"{listed(names)} is of regions, so rows cannot be pooled by {pool!r}.")
+    of_tokens = any(name in record.token_labels for record in cache.examples for name in names)
+    if of_tokens and (pool or of_regions or cache.stack != "decoder"):
+        raise InputError(f"{listed(names)} is of the decoder's tokens, so it takes no pool.")
     if of_regions or pool == "regions":
-        return Labelled(examples_with_regions(cache), name, "regions")
-    return Labelled(cache, name, pool)
+        return Labelled(examples_with_regions(cache), names, "regions")
+    return Labelled(cache, names, pool)
 
 
-def rows_to_fit(cache: Cache, target: str, pool: str | None) -> Labelled:
+def rows_to_fit(
+    cache: Cache, target: str | Sequence[str], pool: str | None, covering: Covering | None = None
+) -> Labelled:
     """The labelled rows, without stray ones at position 0, whose norm would swamp the others."""
-    rows = labelled(cache, target, pool)
+    rows = labelled(cache, target, pool, covering)
     leaves_out = leaves_out_first_tokens(rows.n_at_first_token, len(rows))
     return replace(rows, leaves_out_first_token=leaves_out)
+
+
+def sequences_of(cache: Cache, layer: Layer) -> Sequences:
+    """For each example, the rows that its mean is taken over."""
+    terms = cache.pooling("mean")
+    tokens = cache.vectors(layer).flatten(1)
+    if terms is None:
+        return Sequences(tokens, torch.ones(len(tokens), dtype=torch.int64))
+    return Sequences(tokens[terms.source], torch.bincount(terms.target))
 
 
 def examples_with_regions(cache: Cache) -> Cache:
     return cache.select(lambda record: bool(record.regions))
 
 
-def find_classes(rows: Labelled, task: str) -> list[Label] | None:
+def find_classes(rows: Labelled, task: str, *, warn: bool = True) -> list[Label] | None:
     """The classes of training rows, or None for a regression."""
     if task not in ("auto", "classification", "regression"):
         raise InputError(f"There is no task {task!r}. Use auto, classification or regression.")
+    if len(rows.targets) > 1:
+        if task == "classification":
+            raise InputError(
+                "Several targets at once are numbers. Fit classes one label at a time."
+            )
+        return None
     distinct = _distinct_answers(rows)
     if task == "regression":
         return None
@@ -191,7 +240,8 @@ def find_classes(rows: Labelled, task: str) -> list[Label] | None:
         )
     # Numbers come first, since they cannot be compared with text.
     classes = sorted(distinct, key=lambda value: (isinstance(value, str), value))
-    check_classes(rows.target, classes)
+    if warn:
+        check_classes(rows.target, classes)
     return classes
 
 
@@ -207,7 +257,8 @@ def _distinct_answers(rows: Labelled) -> set[Label]:
     if numbers := next((v for v in lists if any(isinstance(a, float) for a in v)), None):
         raise InputError(
             f"The label {rows.target!r} holds several numbers, such as {numbers}, but a list names "
-            "equally good classes. Give each number a label of its own."
+            "equally good classes. Give each number a label of its own, and list those "
+            "as the target."
         )
     distinct = set(answers)
     if len(distinct) < 2:
@@ -242,16 +293,19 @@ def _refuse_numbers_as_text(name: str, distinct: set[Label]) -> None:
         )
 
 
-def encode(values: Sequence[Label | Sequence[Label]], classes: Classes | None) -> Targets:
-    """Numbers as one column, or classes as probabilities, uniform over a list of good answers.
+def encode(
+    values: Sequence[Label | Sequence[Label]], classes: Classes | None, n_targets: int = 1
+) -> Targets:
+    """Numbers as a column for each target, or classes as probabilities, uniform over good answers.
 
     A class that training never saw gives a row of zeros, which no prediction gets right.
     """
     if classes is None:
         for value in values:
-            if not (isinstance(value, int | float) and math.isfinite(value)):
+            numbers = value if n_targets > 1 and isinstance(value, list) else [value]
+            if not all(isinstance(n, int | float) and math.isfinite(n) for n in numbers):
                 raise InputError(f"A regression needs numbers, but one label is {value!r}.")
-        return torch.tensor(values, dtype=torch.float64)[:, None]
+        return torch.tensor(values, dtype=torch.float64).view(len(values), n_targets)
     column_of = {name: column for column, name in enumerate(classes)}
     is_good = np.zeros((len(values), len(classes)), np.float32)
     for row, value in enumerate(values):

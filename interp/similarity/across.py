@@ -4,12 +4,12 @@ from itertools import combinations
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 from torch import Tensor
 
 from interp.similarity.bags import Bags
 from interp.similarity.matching import NO_KEY, MatchedPairs
-from interp.similarity.rows import Estimate, Estimates, Measure, Rows
+from interp.similarity.rows import Mean, Means, Measure, Rows
 
 
 class SingleClassPairs:
@@ -32,9 +32,10 @@ class SingleClassPairs:
 
     def _pairs_among(self, classes: list[int]) -> MatchedPairs:
         key = np.where(np.isin(self._bags.class_index, classes), 0, NO_KEY)
-        return _pairs_of_bags(self._bags, key, self._rows.n_groups)
+        bags = self._bags
+        return MatchedPairs(key, bags.group, n_groups=self._rows.n_groups, n_vectors=bags.size)
 
-    def measure(self, bag_sums: Float[Tensor, "bag d"]) -> Estimates:
+    def measure(self, bag_sums: Float[Tensor, "bag d"]) -> Means:
         like = {a: pairs.totals(bag_sums) for a, pairs in self._like.items()}
         means = {self._rows.pair_name(a, a): totals.mean() for a, totals in like.items()}
         for (a, b), either in self._either.items():
@@ -46,9 +47,11 @@ class SingleClassPairs:
                 means[name] = self._dot_of_means(bag_sums, a, b)
         return {Measure("across", name): mean for name, mean in means.items()}
 
-    def _dot_of_means(self, bag_sums: Float[Tensor, "bag d"], a: int, b: int) -> Estimate:
+    def _dot_of_means(self, bag_sums: Float[Tensor, "bag d"], a: int, b: int) -> Mean:
         products = self._mean_vector(bag_sums, a) * self._mean_vector(bag_sums, b)
-        return products.sum(dim=1).numpy()
+        of_a, of_b = (self._bags.group[self._bags.class_index == index] for index in (a, b))
+        has_group = np.isin(np.arange(self._rows.n_groups), [*of_a, *of_b])
+        return Mean(products.sum(dim=1).numpy(), len(of_a) * len(of_b), has_group)
 
     def _mean_vector(
         self, bag_sums: Float[Tensor, "bag d"], class_index: int
@@ -76,11 +79,17 @@ class AllClassPairs:
     class-gap      within-class - between-class
     """
 
-    def __init__(self, rows: Rows, bags: Bags) -> None:
-        self._like = _pairs_of_bags(bags, bags.class_index, rows.n_groups)
-        self._all = _pairs_of_bags(bags, np.zeros_like(bags.class_index), rows.n_groups)
+    def __init__(
+        self,
+        class_index: Int[np.ndarray, " bag"],
+        group: Int[np.ndarray, " bag"],
+        size: Real[np.ndarray, " bag"],
+        n_groups: int,
+    ) -> None:
+        self._like = MatchedPairs(class_index, group, n_groups=n_groups, n_vectors=size)
+        self._all = MatchedPairs(np.zeros_like(group), group, n_groups=n_groups, n_vectors=size)
 
-    def measure(self, bag_sums: Float[Tensor, "bag d"]) -> Estimates:
+    def measure(self, bag_sums: Float[Tensor, "bag d"]) -> Means:
         like = self._like.totals(bag_sums)
         unlike = self._all.totals(bag_sums) - like
         within = like.mean()
@@ -90,7 +99,3 @@ class AllClassPairs:
             Measure("classes", "between-class"): between,
             Measure("gap", "class-gap"): within - between,
         }
-
-
-def _pairs_of_bags(bags: Bags, key: Int[np.ndarray, " bag"], n_groups: int) -> MatchedPairs:
-    return MatchedPairs(key, bags.group, n_groups=n_groups, n_vectors=bags.size)

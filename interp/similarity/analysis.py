@@ -20,7 +20,10 @@ from interp.results.files import file_name
 from interp.results.provenance import Provenance, cache_sources, subset_option
 from interp.results.result import Contents, Result
 from interp.similarity.cka import layer_cka
-from interp.similarity.curves import Contrast, headline, similarity_curves
+from interp.similarity.class_matrix import class_matrix
+from interp.similarity.curves import Contrast, measure_curves
+from interp.similarity.differences import differences_table
+from interp.similarity.findings import findings, headline
 from interp.similarity.labels import default_by, default_label
 from interp.text import Label
 
@@ -28,12 +31,17 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MAX_HEATMAPS = 4
+_MAX_CLASSES_DRAWN = 24
 
 
 @dataclass(frozen=True, repr=False)
 class Similarity(Result):
     curves: pd.DataFrame
     """The table of `similarity_curves`."""
+    differences: pd.DataFrame
+    """Each gap at the last layer minus the first, and in one condition minus another, by group."""
+    classes: pd.DataFrame | None
+    """The `class_matrix` of the deepest layer, over all conditions."""
     beside: Mapping[str, pd.DataFrame]
     """The same for each other cache."""
     cka: Mapping[str | None, pd.DataFrame]
@@ -48,7 +56,7 @@ class Similarity(Result):
 
     @property
     def table(self) -> pd.DataFrame:
-        """Every measure at the deepest layer."""
+        """Every difference at the deepest layer."""
         table = headline(self.curves)
         for name, curves in self.beside.items():
             values = headline(curves)[["condition", "measure", "value"]]
@@ -56,10 +64,18 @@ class Similarity(Result):
         return table
 
     def contents(self) -> Contents:
-        long_tables = {"similarity": self.curves}
+        long_tables = {"similarity": self.curves, "differences": self.differences}
         if self.beside:
             long_tables["beside"] = pd.concat(self.beside, names=["cache"]).reset_index(level=0)
         drawings = self._curve_figures()
+        if self.classes is not None:
+            long_tables["class-matrix"] = self.classes.reset_index(
+                names="class", allow_duplicates=True
+            )
+            commonest = self.classes.iloc[:_MAX_CLASSES_DRAWN, :_MAX_CLASSES_DRAWN]
+            drawings["class-matrix"] = partial(
+                figures.matrix, commonest, x="Class", y="Class", legend="Mean cosine across groups"
+            )
         for name, scores in self.cka.items():
             stem = "cka" if name is None else f"cka-{list(self.beside).index(name) + 1}"
             across = "Layer" if name is None else f"Layer of {name}"
@@ -94,6 +110,7 @@ def similarity_analysis(
     *,
     by: str | None = None,
     classes: Sequence[Label] = (),
+    leave_out: Sequence[Label] = (),
     layers: Layers = None,
     controls: bool = True,
     contrasts: Mapping[str, Contrast] | None = None,
@@ -103,7 +120,7 @@ def similarity_analysis(
     seed: int = 0,
     progress: bool = True,
 ) -> Similarity:
-    """`similarity_curves`, heatmaps and, with `controls`, CKA: a result that can be saved.
+    """`similarity_curves` as a result, with findings, heatmaps and, with `controls`, CKA.
 
     The caches `beside`, such as one of random weights, are measured alike and drawn alongside.
     Heatmaps show how like `region` the other regions are, in `example` or else in the first
@@ -116,26 +133,36 @@ def similarity_analysis(
     chosen_layers = choose_layers(layers, cache.layers)
     references = _references(cache, example, region)
     measure = partial(
-        similarity_curves,
+        measure_curves,
         label=label,
+        leave_out=leave_out,
         by=by,
         classes=classes,
         layers=None if layers is None else chosen_layers,
         controls=controls,
-        contrasts=contrasts,
-        seed=seed,
+        contrasts=contrasts or {},
         progress=progress,
     )
-    curves = measure(cache)
-    other_curves = {name: measure(other) for name, other in others.items()}
+    curves, gaps = measure(cache)
+    differences = differences_table(gaps)
+    other_curves = {name: measure(other).curves for name, other in others.items()}
 
     compared = f"classes of {label}" if label else "places"
     notes = [
         f"{cache.model_name} at layer {chosen_layers[-1]}, comparing {compared}, with 95% "
-        "intervals over groups."
+        "intervals over groups.",
+        *findings(curves, differences),
     ]
     if "null" in headline(curves):
-        notes.append("null is with each image's tokens shuffled, and excess is value minus null.")
+        notes.append("null is what would give a difference anyway, and excess is value minus null.")
+    by_class = None
+    if label:
+        try:
+            by_class = class_matrix(cache, label, layer=chosen_layers[-1])
+        except InputError as error:
+            notes.append(f"No class matrix: {error}")
+        else:
+            by_class = by_class if by_class.notna().any(axis=None) else None
     cka = {}
     for name in [None, *others] if controls else ():
         try:
@@ -150,6 +177,7 @@ def similarity_analysis(
         "layers": chosen_layers,
         "controls": controls,
         "classes": classes,
+        "leave_out": leave_out,
         "contrasts": list(contrasts or ()),
         "beside": list(others),
         "example": example,
@@ -159,7 +187,18 @@ def similarity_analysis(
     }
     provenance = Provenance("similarity", options, cache_sources([cache, *others.values()]))
     title = f"Similarity by {label}" if label else "Similarity"
-    return Similarity(curves, other_curves, cka, cache, references, title, notes, provenance)
+    return Similarity(
+        curves,
+        differences,
+        by_class,
+        other_curves,
+        cka,
+        cache,
+        references,
+        title,
+        notes,
+        provenance,
+    )
 
 
 def _references(

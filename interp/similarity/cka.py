@@ -1,21 +1,19 @@
 """Debiased linear CKA between layers, and between caches."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interp.arguments import CACHE, TEXT, checked, whole_from
+from interp.arguments import CACHE, checked
 from interp.cache.reading import Cache
-from interp.errors import InputError
-from interp.similarity.pairing import paired_ids
+from interp.similarity.paired_rows import PairedRows, paired_rows
 
 
-@checked(other=CACHE, pair_by=TEXT, max_rows=whole_from(4))
+@checked(other=CACHE)
 def layer_cka(
     cache: Cache,
     other: Cache | None = None,
@@ -28,62 +26,56 @@ def layer_cka(
 
     Rows are regions if both caches have them, and else the means of examples. At most `max_rows`
     are drawn. Examples are paired by "id" or by "content". "auto" is by id, unless ids are row
-    numbers and most examples are in both caches, some under other numbers. The unbiased HSIC of
-    Song et al. (2012) makes unrelated layers score near 0 however wide they are, and so a score
-    can be slightly negative.
+    numbers and most examples are in both caches, some under other numbers. Only pairs of rows
+    from different groups count, so unrelated layers score near 0, and can score slightly less.
     """
-    second = other or cache
-    pairs = paired_ids(cache, second, pair_by)
-    pool = "regions" if _have_same_regions(cache, second, pairs) else "mean"
-
-    rng = np.random.default_rng(seed)
-    ids = rng.permutation(list(pairs))[:max_rows].tolist()
-    first_part = cache.select(ids)
-    second_part = second.select([pairs[id] for id in ids])
-    usable = _usable_rows(first_part, second_part, pool) if ids else np.empty(0, int)
-    if len(usable) < 4:
-        raise InputError(
-            f"CKA needs four or more rows that both caches have, and found {len(usable)}."
-        )
-    rows = usable[rng.permutation(len(usable))[:max_rows]]
-
-    down = _layer_grams(first_part, pool, rows)
-    across = down if other is None else _layer_grams(second_part, pool, rows)
-    scores = down @ across.T
-    return pd.DataFrame(scores.numpy(), index=cache.layers, columns=second.layers)
+    rows = paired_rows(cache, other or cache, pair_by, max_rows, seed)
+    scores = cka_estimates(rows)[..., 0]
+    return pd.DataFrame(scores, index=cache.layers, columns=(other or cache).layers)
 
 
-def _usable_rows(first: Cache, second: Cache, pool: str) -> Int[np.ndarray, " n"]:
-    """Without stray rows at position 0, whose norm would decide the score."""
-    is_stray = first.at_first_token(pool=pool) | second.at_first_token(pool=pool)
-    return np.arange(len(is_stray)) if is_stray.all() else np.flatnonzero(~is_stray)
+def cka_estimates(rows: PairedRows) -> Float[np.ndarray, "layer other_layer 1+group"]:
+    """On all groups, then without the pairs of each."""
+    centring = _Centring.over(rows.are_apart)
+    down = torch.stack([centring.gram(x) for x in rows.first_layers()], dim=1)
+    across = (
+        down if rows.is_one_cache else torch.stack([*map(centring.gram, rows.second_layers())], 1)
+    )
+    group = torch.from_numpy(rows.group)
+
+    def estimates(by_row: Float[Tensor, "row ..."]) -> Float[Tensor, "... 1+group"]:
+        """A group's pairs lie in its rows and in its columns."""
+        by_group = by_row.new_zeros(1 + rows.n_groups, *by_row.shape[1:], dtype=torch.float64)
+        by_group.index_add_(0, 1 + group, by_row.double())
+        return (by_group.sum(0) - 2 * by_group).movedim(0, -1)
+
+    products = estimates(down @ across.mT)
+    down_squares, across_squares = (estimates(x.norm(dim=-1).square()) for x in (down, across))
+    norms = (down_squares[:, None] * across_squares).sqrt()
+    return (products / norms).where(norms > 0, 0).numpy()
 
 
-def _have_same_regions(first: Cache, second: Cache, pairs: Mapping[str, str]) -> bool:
-    if not (first.has_region_vectors and second.has_region_vectors):
-        return False
-    return all(first.example(a).regions == second.example(b).regions for a, b in pairs.items())
+@dataclass(frozen=True)
+class _Centring:
+    """Removing from a Gram matrix, on the pairs that count, all of the form a_i + a_j.
 
-
-def _layer_grams(
-    cache: Cache, pool: str, rows: Int[np.ndarray, " n"]
-) -> Float[Tensor, "layer n*n"]:
-    grams = [_centred_gram(cache.vectors(layer, pool=pool)[rows]) for layer in cache.layers]
-    return torch.stack(grams)
-
-
-def _centred_gram(x: Float[Tensor, "n d"]) -> Float[Tensor, " n*n"]:
-    """The Gram matrix, U-centred and of unit length, so that CKA is a dot product.
-
-    With K = x x^T and its diagonal set to 0, U-centring gives, off the diagonal,
-    K_ij - (sum of row i + sum of column j) / (n - 2) + sum of K / ((n - 1)(n - 2)).
+    If every row is a group, that is the U-centring behind the unbiased HSIC of Song et al. (2012).
     """
-    n = len(x)
-    # A few huge dimensions would swamp float32 in these fourth powers.
-    x = x.flatten(1).double()
-    x = x - x.mean(dim=0)
-    gram = (x @ x.T).fill_diagonal_(0)
-    margins = gram.sum(dim=0) / (n - 2)
-    centred = gram - margins - margins[:, None] + margins.sum() / (n - 1)
-    centred.fill_diagonal_(0)
-    return F.normalize(centred.flatten(), dim=0).float()
+
+    counts: Bool[Tensor, "n n"]
+    solver: Float[Tensor, "n n"]
+    """From the sums of a matrix's rows, the a that fit it best."""
+
+    @classmethod
+    def over(cls, counts: Bool[Tensor, "n n"]) -> "_Centring":
+        return cls(counts, torch.linalg.inv(counts.sum(1).diag().double() + counts))
+
+    def gram(self, x: Float[Tensor, "n d"]) -> Float[Tensor, "n n"]:
+        """Of unit length, so that CKA is a dot product."""
+        # A few huge dimensions would swamp float32 in these fourth powers.
+        x = x.double()
+        x = x - x.mean(dim=0)
+        gram = (x @ x.T) * self.counts
+        margins = self.solver @ gram.sum(dim=1)
+        centred = (gram - margins - margins[:, None]) * self.counts
+        return (centred / centred.norm().clamp(min=1e-300)).float()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from interp.similarity.bags import Bags
 from interp.similarity.matching import NO_KEY, MatchedPairs
-from interp.similarity.rows import NO_CLASS, Estimates, Geometry, Measure, Rows
+from interp.similarity.rows import NO_CLASS, Geometry, Means, Measure, Rows
 
 
 class CoordinatePairs:
@@ -33,7 +33,7 @@ class CoordinatePairs:
         self._bag_of_row = torch.from_numpy(bags.bag_of_row)
         self._n_others = torch.from_numpy(n_others)[:, None]
 
-    def measure(self, unit: Float[Tensor, "row d"], bag_sums: Float[Tensor, "bag d"]) -> Estimates:
+    def measure(self, unit: Float[Tensor, "row d"], bag_sums: Float[Tensor, "bag d"]) -> Means:
         def mean_of_others(
             rows: Int[Tensor, " n"], vectors: Float[Tensor, "n d"]
         ) -> Float[Tensor, "n d"]:

@@ -1,9 +1,8 @@
 """Cosine similarity by layer, with its controls. docs/methods.md defines every measure."""
 
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import pandas as pd
 from tqdm.auto import tqdm
@@ -11,31 +10,24 @@ from tqdm.auto import tqdm
 from interp.arguments import CACHE_OR_FOLDER, checked
 from interp.cache.first_tokens import without_stray_first_tokens
 from interp.cache.reading import Cache, Record, open_cache
-from interp.errors import InputError
+from interp.errors import InputError, listed
 from interp.layers import Layers, choose_layers, depth
-from interp.similarity.controls import measure_plain, measure_with_controls
+from interp.similarity.controls import RawInput, columns_of, measure_plain, measure_with_controls
+from interp.similarity.differences import Gap
 from interp.similarity.labels import choose_comparison, default_by, default_label, split_conditions
 from interp.similarity.pairs import Pairs
-from interp.similarity.reading import RowReader, why_no_null
+from interp.similarity.reading import RowReader
 from interp.similarity.within import ContrastMatrix
 from interp.text import Label
 
-log = logging.getLogger("interp")
 Contrast: TypeAlias = Callable[[Record], ContrastMatrix | None]
 """A centred regressor for one example's pairs. Similarity's slope on it is reported."""
-_HEADLINE_COLUMNS = (
-    "condition",
-    "measure",
-    "value",
-    "low",
-    "high",
-    "null",
-    "excess",
-    "excess_low",
-    "excess_high",
-    "centred",
-    "standardised",
-)
+
+
+class Measured(NamedTuple):
+    curves: pd.DataFrame
+    gaps: list[Gap]
+    """Its differences, with what it takes to compare them."""
 
 
 @checked(cache=CACHE_OR_FOLDER)
@@ -45,6 +37,7 @@ def similarity_curves(
     *,
     by: str | None = None,
     classes: Sequence[Label] = (),
+    leave_out: Sequence[Label] = (),
     layers: Layers = None,
     controls: bool = True,
     contrasts: Mapping[str, Contrast] | None = None,
@@ -56,62 +49,95 @@ def similarity_curves(
     A region label compares regions, and an example label the means of examples' rows. The default
     is the first region label, or else the only example label. `by` names the example label whose
     values are analysed apart: by default "condition", if there is one. `classes` sets their order
-    in the measures' names. `controls` adds the token-shuffle null, and centred and standardised
-    cosine.
+    in the measures' names, and those in `leave_out` take no part in `separation`. `controls` adds
+    each difference's null, the same measures on raw pixels or words, and centred and standardised
+    cosine. Nothing is drawn at random, so `seed` changes nothing.
     """
     cache = open_cache(cache)
     label = label or default_label(cache, by or "condition")
+    return measure_curves(
+        cache,
+        label,
+        by=by or default_by(cache, label),
+        classes=classes,
+        leave_out=leave_out,
+        layers=layers,
+        controls=controls,
+        contrasts=contrasts or {},
+        progress=progress,
+    ).curves
+
+
+def measure_curves(
+    cache: Cache,
+    label: str | None,
+    *,
+    by: str | None,
+    classes: Sequence[Label],
+    leave_out: Sequence[Label],
+    layers: Layers,
+    controls: bool,
+    contrasts: Mapping[str, Contrast],
+    progress: bool,
+) -> Measured:
     chosen_layers = choose_layers(layers, cache.layers)
     comparison = choose_comparison(cache, label, first=classes)
+    if unknown := [name for name in leave_out if name not in comparison.classes]:
+        raise InputError(
+            f"leave_out has {listed(unknown)}, but the classes are {listed(comparison.classes)}."
+        )
+    left_out = [comparison.classes.index(name) for name in leave_out]
     if comparison.whole_examples:
         cache = without_stray_first_tokens(cache)
-    obstacle = why_no_null(cache, comparison)
-    if controls and obstacle:
-        log.info("The token-shuffle null is left empty, because %s.", obstacle)
-    shuffle_seed = seed if controls and not obstacle else None
     measure_layer = measure_with_controls if controls else measure_plain
-    conditions = split_conditions(cache, by or default_by(cache, label))
+    conditions = split_conditions(cache, by)
 
-    results = []
+    lines = []
+    gaps = []
     n_steps = len(conditions) * len(chosen_layers)
     with tqdm(desc="Similarity", total=n_steps, disable=not progress, delay=1) as bar:
         for condition, examples in conditions.items():
-            reader = RowReader(examples, comparison, shuffle_seed)
-            pairs = _prepare_pairs(reader, contrasts or {})
+            reader = RowReader(examples, comparison, with_tokens=controls)
+            pairs = Pairs(reader.rows, _matrices(reader, contrasts), left_out, with_nulls=controls)
+            raw_input = _measure_raw_input(reader, pairs) if controls else None
             for layer in chosen_layers:
-                results += [
-                    {
-                        "condition": condition,
-                        "measure": measure.name,
-                        "layer": depth(layer, cache.info["n_layers"]),
-                        "normed": layer == "final",
-                        **columns,
-                        "kind": measure.kind,
-                    }
-                    for measure, columns in measure_layer(pairs, reader.read(layer)).items()
-                ]
+                for measure, cosines in measure_layer(pairs, reader.read(layer)).items():
+                    lines.append(
+                        {
+                            "condition": condition,
+                            "measure": measure.name,
+                            "layer": depth(layer, cache.info["n_layers"]),
+                            "normed": layer == "final",
+                            **columns_of(measure, cosines, raw_input),
+                            "kind": measure.kind,
+                            "n_groups": int(cosines.raw.has_group.sum()),
+                            "n_pairs": cosines.raw.n_pairs,
+                        }
+                    )
+                    if measure.is_difference:
+                        gaps.append(
+                            Gap(measure, condition, layer, cosines, reader.rows.group_names)
+                        )
                 bar.update()
-    if not results:
+    if not lines:
         raise InputError(
             "There are no pairs to compare: it takes examples from two or more groups."
         )
-    return pd.DataFrame(results)
+    return Measured(pd.DataFrame(lines), gaps)
 
 
-def _prepare_pairs(reader: RowReader, contrasts: Mapping[str, Contrast]) -> Pairs:
-    if reader.rows.geometry is None:
-        # A whole example has no pairs inside it, and so no slope.
-        return Pairs(reader.rows, contrasts={})
-    matrices = {
-        name: [contrast(record) for record in reader.examples]
-        for name, contrast in contrasts.items()
-    }
-    return Pairs(reader.rows, matrices)
+def _matrices(
+    reader: RowReader, contrasts: Mapping[str, Contrast]
+) -> dict[str, list[ContrastMatrix | None]]:
+    if reader.rows.geometry is None:  # a whole example has no pairs inside it, and so no slope
+        return {}
+    return {name: [*map(contrast, reader.examples)] for name, contrast in contrasts.items()}
 
 
-def headline(curves: pd.DataFrame) -> pd.DataFrame:
-    """Every measure at the deepest layer."""
-    deepest = curves[curves["layer"] == curves["layer"].max()]
-    deepest = deepest[deepest["normed"] == deepest["normed"].max()]
-    shown = deepest.filter(_HEADLINE_COLUMNS).dropna(axis=1, how="all")
-    return shown.reset_index(drop=True)
+def _measure_raw_input(reader: RowReader, pairs: Pairs) -> RawInput | None:
+    raw_input = reader.raw_input()
+    if raw_input is None:
+        return None
+    name, features = raw_input
+    tokens = reader.token_pixels()
+    return RawInput(name, pairs.measure(features, None), pairs.measure(*tokens) if tokens else {})

@@ -15,10 +15,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 from torch import Tensor
 
-from interp.similarity.rows import Estimate
+from interp.similarity.rows import Mean
 from probes.intervals import ratio
 
 NO_KEY = -1
@@ -58,8 +58,10 @@ class PairTotals:
         """The totals of the pairs that are not in `subset`."""
         return PairTotals(self.sums - subset.sums, self.counts - subset.counts)
 
-    def mean(self) -> Estimate:
-        return ratio(self.sums, self.counts, n_ends=2)
+    def mean(self) -> Mean:
+        # Each pair is counted in both orders, and at both ends.
+        n_pairs = round(self.counts.sum() / 4)
+        return Mean(ratio(self.sums, self.counts, n_ends=2), n_pairs, self.counts > 0)
 
 
 class MatchedPairs:
@@ -74,7 +76,7 @@ class MatchedPairs:
         group: Int[np.ndarray, " row"],
         *,
         n_groups: int,
-        n_vectors: Int[np.ndarray, " row"],
+        n_vectors: Real[np.ndarray, " row"],
     ) -> None:
         self._n_groups = n_groups
         self._blocks = [

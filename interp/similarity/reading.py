@@ -1,6 +1,6 @@
 """Taking the rows of one condition from a cache: what they are, and their vectors at each layer."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,70 +9,95 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.cache.raw_features import has_images, pixels, text_of
 from interp.cache.reading import Cache, Record
 from interp.cache.tables import BOX, relative_boxes, tile_tokens
 from interp.errors import InputError
 from interp.layers import Layer
+from interp.rows.pooling import Pooling
 from interp.similarity.labels import Comparison
 from interp.similarity.rows import NO_CLASS, Geometry, Rows
 
 MAX_REGIONS = 8192
+_PIXEL_SIDE = 8
+_N_WORDS = 2048
 _CHUNK_BYTES = 8 * 2**20
 _Pool: TypeAlias = Literal["mean", "regions"] | None
 """What a row is: a whole example, a region, or with None a visual token."""
 
 
 class LayerVectors(NamedTuple):
-    real: Float[Tensor, "row d"]
-    shuffled: Float[Tensor, "row d"] | None
-    """The same rows after each image's tokens are permuted, if there is a null."""
+    rows: Float[Tensor, "row d"]
+    tokens: Float[Tensor, "token d"] | None = None
+    """The stored rows that those are pooled from, if they are wanted and there are some."""
 
 
 class RowReader:
-    """Reads what is compared: regions, or else visual tokens, or whole examples.
+    """Reads what is compared: regions, or else visual tokens, or whole examples."""
 
-    With a `shuffle_seed` it also reads them from shuffled tokens, shuffled alike at every layer.
-    """
-
-    def __init__(self, cache: Cache, comparison: Comparison, shuffle_seed: int | None) -> None:
-        pool = _choose_pool(cache, comparison)
-        table = _row_table(cache, pool)
-        self.rows = _describe_rows(cache, table, comparison)
-        with_rows = cache.select(table["id"].unique())
-        self.examples: list[Record] = with_rows.examples
+    def __init__(self, cache: Cache, comparison: Comparison, *, with_tokens: bool) -> None:
+        self._pool = _choose_pool(cache, comparison)
+        self._table = _row_table(cache, self._pool)
+        self._cache = cache.select(self._table["id"].unique())
+        self.examples: list[Record] = self._cache.examples
         """In the order of their numbers in `rows`."""
-
-        width = cache.width
-        rng = None if shuffle_seed is None else np.random.default_rng(shuffle_seed)
-        parts = with_rows.chunks(_CHUNK_BYTES // (torch.float32.itemsize * width))
-        self._chunks = [_make_chunk(part, pool, rng) for part in parts]
-        if rng is None:
-            self._buffers = LayerVectors(torch.empty(len(table), width), shuffled=None)
-        else:
-            real, shuffled = torch.empty(2, len(table), width)
-            self._buffers = LayerVectors(real, shuffled)
+        self._chunks = self._cache.chunks(_CHUNK_BYTES // (torch.float32.itemsize * cache.width))
+        self._pooling = None
+        """From the stored rows, if those are read."""
+        if self._pool is None:
+            self._pooling = _choice_of_tiles(self._cache)
+        elif with_tokens and self._pool == "regions" and not cache.settings["pool"]:
+            self._pooling = self._cache.region_pooling
+        self._with_tokens = with_tokens and self._pooling is not None
+        rows = _describe_rows(cache, self._table, comparison)
+        self.rows = replace(rows, area_weights=self._pooling)
+        n_read = self._pooling.n_rows if self._pooling else len(self._table)
+        self._buffer = torch.empty(n_read, cache.width)
 
     def read(self, layer: Layer) -> LayerVectors:
         """The next read overwrites these vectors, so the caller may too."""
         start = 0
         for chunk in self._chunks:
-            loaded = chunk.load(layer)
-            vectors = chunk.to_rows(loaded)
-            span = slice(start, start + len(vectors.real))
-            for buffer, part in zip(self._buffers, vectors, strict=True):
-                if buffer is not None and part is not None:
-                    buffer[span] = part
-            start = span.stop
-        return self._buffers
+            loaded = chunk.vectors(layer, pool=None if self._pooling else self._pool).flatten(1)
+            self._buffer[start : start + len(loaded)] = loaded
+            start += len(loaded)
+        if self._pooling is None:
+            return LayerVectors(self._buffer)
+        return LayerVectors(
+            self._pooling(self._buffer), self._buffer if self._with_tokens else None
+        )
+
+    def raw_input(self) -> tuple[str, Float[Tensor, "row feature"]] | None:
+        """The rows' "pixels", or for text their "words", if those tell any apart."""
+        if has_images(self._cache):
+            return "pixels", torch.from_numpy(pixels(self._cache, self._table, _PIXEL_SIDE))
+        from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
+
+        words = TfidfVectorizer(
+            token_pattern=r"\w+|[^\w\s]", max_features=_N_WORDS, dtype=np.float32
+        )
+        texts = [text_of(record) for record in self.examples]
+        if len(set(map(str.strip, texts))) < 2 or len(texts) != len(self._table):
+            return None
+        return "words", torch.from_numpy(words.fit_transform(texts).toarray())
+
+    def token_pixels(self) -> LayerVectors | None:
+        """What a layer would be if each token held only its own pixels, which may span regions."""
+        if self._pool != "regions" or not self._with_tokens or not has_images(self._cache):
+            return None
+        assert self._pooling
+        table = self._cache.table()
+        is_visual = table["x0"].notna().to_numpy()
+        visual = torch.from_numpy(pixels(self._cache, table[is_visual], _PIXEL_SIDE))
+        tokens = visual.new_zeros(len(table), visual.shape[1])
+        tokens[is_visual.copy()] = visual
+        return LayerVectors(self._pooling(tokens), tokens)
 
 
-def why_no_null(cache: Cache, comparison: Comparison) -> str | None:
-    """The reason that there are no tokens to shuffle, or None if there are some."""
-    if comparison.whole_examples:
-        return "examples are compared whole"
-    if cache.settings["pool"]:
-        return "this cache was pooled before storage"
-    return None
+def _choice_of_tiles(cache: Cache) -> Pooling:
+    tiles = torch.from_numpy(tile_tokens(cache.table()))
+    n_tiles = len(tiles)
+    return Pooling(torch.arange(n_tiles), tiles, torch.ones(n_tiles), n_tiles, sum(cache.n_rows))
 
 
 def _choose_pool(cache: Cache, comparison: Comparison) -> _Pool:
@@ -94,7 +119,7 @@ def _row_table(cache: Cache, pool: _Pool) -> pd.DataFrame:
 
 def _describe_rows(cache: Cache, table: pd.DataFrame, comparison: Comparison) -> Rows:
     example, _ = pd.factorize(table["id"])
-    group, _ = pd.factorize(table["group"].map(cache.joined_groups))
+    group, group_names = pd.factorize(table["group"].map(cache.joined_groups))
     if np.bincount(example).max() > MAX_REGIONS:
         raise InputError(f"An example has over {MAX_REGIONS:,} regions or tokens. Use a grid.")
     return Rows(
@@ -103,6 +128,7 @@ def _describe_rows(cache: Cache, table: pd.DataFrame, comparison: Comparison) ->
         class_index=_class_indices(table, comparison),
         classes=comparison.classes,
         geometry=None if comparison.whole_examples else _geometry(cache, table),
+        group_names=pd.Index(group_names),
     )
 
 
@@ -126,55 +152,3 @@ def _geometry(cache: Cache, table: pd.DataFrame) -> Geometry:
         box=table[BOX].to_numpy(float),
         coordinate=coordinate.ravel(),
     )
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    """A few examples, which are read together."""
-
-    cache: Cache
-    pool: _Pool
-    visual_tokens: Int[np.ndarray, " row"] | None
-    """The stored tokens that are compared, if rows are tokens."""
-    shuffle: Int[Tensor, " token"] | None
-    """An order of the stored tokens, if there is a null."""
-
-    def load(self, layer: Layer) -> Float[Tensor, "n d"]:
-        """Pooled already, unless the tokens must be shuffled first."""
-        return self.cache.vectors(layer, pool=self.pool if self.shuffle is None else None).flatten(
-            1
-        )
-
-    def to_rows(self, loaded: Float[Tensor, "n d"]) -> LayerVectors:
-        if self.visual_tokens is not None:
-            shuffled = None if self.shuffle is None else loaded[self.shuffle[self.visual_tokens]]
-            return LayerVectors(loaded[self.visual_tokens], shuffled)
-        if self.shuffle is None:
-            return LayerVectors(loaded, shuffled=None)
-        pooling = self.cache.region_pooling
-        return LayerVectors(real=pooling(loaded), shuffled=pooling.reordered(self.shuffle)(loaded))
-
-
-def _make_chunk(cache: Cache, pool: _Pool, rng: np.random.Generator | None) -> _Chunk:
-    if pool is not None and rng is None:
-        return _Chunk(cache, pool, visual_tokens=None, shuffle=None)
-    tokens = cache.table()
-    visual = tile_tokens(tokens)
-    return _Chunk(
-        cache,
-        pool,
-        visual_tokens=visual if pool is None else None,
-        shuffle=None if rng is None else _shuffle(tokens, visual, rng),
-    )
-
-
-def _shuffle(
-    tokens: pd.DataFrame, visual: Int[np.ndarray, " visual"], rng: np.random.Generator
-) -> Int[Tensor, " token"]:
-    """An order of the tokens that permutes each image's on their own, and moves no others."""
-    order = np.arange(len(tokens))
-    images = tokens.iloc[visual].groupby(["id", "image"], sort=False)
-    for indices in images.indices.values():
-        of_image = visual[indices]
-        order[of_image] = rng.permutation(of_image)
-    return torch.from_numpy(order)

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float, Int
+import pandas as pd
+from jaxtyping import Bool, Float, Int
 
+from interp.rows.pooling import Pooling
 from interp.text import Label
 
 NO_CLASS = -1
@@ -26,6 +30,15 @@ class Geometry:
 
 
 @dataclass(frozen=True)
+class Peers:
+    """Examples with the same boxes in the same order, which can exchange their labels."""
+
+    by_layout: dict[int, list[int]]
+    in_own_group: dict[int, list[int]]
+    """For each example, those of its layout in its group, itself among them."""
+
+
+@dataclass(frozen=True)
 class Rows:
     """The regions, visual tokens or whole examples that are compared.
 
@@ -40,6 +53,43 @@ class Rows:
     """Empty without a label."""
     geometry: Geometry | None
     """None if the rows are whole examples."""
+    group_names: pd.Index
+    area_weights: Pooling | None = None
+    """From the tokens to these rows, if the tokens are read too."""
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """The rows of each example."""
+        starts = np.flatnonzero(np.diff(self.example, prepend=-1)).tolist()
+        return [slice(*ends) for ends in pairwise([*starts, len(self.example)])]
+
+    @cached_property
+    def group_of_example(self) -> Int[np.ndarray, " example"]:
+        return self.group[[span.start for span in self.spans]]
+
+    @cached_property
+    def layouts(self) -> Int[np.ndarray, " example"]:
+        assert self.geometry
+        places = np.stack([self.geometry.image, self.geometry.coordinate], axis=1)
+        numbers, _ = pd.factorize(pd.Series([places[span].tobytes() for span in self.spans]))
+        return np.asarray(numbers)
+
+    def peers(self, examples: Int[np.ndarray, " n"]) -> Peers | None:
+        """Among these examples. None unless each has its layout in common with another group."""
+        by_layout: dict[int, list[int]] = {}
+        by_both: dict[tuple[int, int], list[int]] = {}
+        for example in examples.tolist():
+            by_layout.setdefault(self.layouts[example], []).append(example)
+            by_both.setdefault((self.layouts[example], self.group_of_example[example]), []).append(
+                example
+            )
+        if not by_both or any(
+            len(members) == len(by_layout[k]) for (k, _), members in by_both.items()
+        ):
+            return None
+        return Peers(
+            by_layout, {example: members for members in by_both.values() for example in members}
+        )
 
     @property
     def n_groups(self) -> int:
@@ -65,12 +115,41 @@ class Measure(NamedTuple):
     kind: Literal["within", "distance", "across", "classes", "coordinate", "gap", "slope"]
     name: str
 
+    @property
+    def is_difference(self) -> bool:
+        return self.kind in ("gap", "slope")
+
 
 Estimate: TypeAlias = Float[np.ndarray, " 1+group"]
 """A value on all groups, then without each in turn, as in `probes.intervals`."""
-Estimates: TypeAlias = dict[Measure, Estimate]
 
 
-def value_of(estimate: Estimate) -> float:
-    """The value on all groups. NaN if there were no pairs to average."""
-    return float(estimate[0])
+@dataclass(frozen=True)
+class Mean:
+    """A measure's estimate, and what it rests on."""
+
+    estimate: Estimate
+    n_pairs: int
+    has_group: Bool[np.ndarray, " group"]
+    """Which groups have any of its pairs."""
+    null: Estimate | None = None
+
+    def __sub__(self, other: "Mean") -> "Mean":
+        n_pairs = self.n_pairs + other.n_pairs
+        return Mean(self.estimate - other.estimate, n_pairs, self.has_group | other.has_group)
+
+    @property
+    def value(self) -> float:
+        """On all groups. NaN if there were no pairs to average."""
+        return float(self.estimate[0])
+
+    @property
+    def null_value(self) -> float:
+        return np.nan if self.null is None else float(self.null[0])
+
+    @property
+    def excess(self) -> Estimate:
+        return self.estimate - (np.nan if self.null is None else self.null)
+
+
+Means: TypeAlias = dict[Measure, Mean]

@@ -6,25 +6,19 @@ then a choice of types.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import combinations, pairwise
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import combinations
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Real
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from interp.similarity.bags import Bags
-from interp.similarity.rows import (
-    MAX_NAMED_CLASSES,
-    Estimate,
-    Estimates,
-    Geometry,
-    Measure,
-    Rows,
-    value_of,
-)
+from interp.similarity.rows import MAX_NAMED_CLASSES, NO_CLASS, Geometry, Mean, Means, Measure, Rows
+from interp.similarity.separation import Separation
 from probes.intervals import ratio
 
 ContrastMatrix: TypeAlias = Float[np.ndarray, "region region"]
@@ -52,8 +46,9 @@ _TYPES = _Types(
 )
 _UNCOUNTED = _N_TYPES
 """In place of a type, for a pair that no measure includes."""
-_MAX_REMEMBERED_PAIRS = 2**27
-"""Types are the same at every layer, so this many are kept, at two bytes each."""
+_REMEMBERED_BYTES = 2**28
+"""Of types and of overlaps, which are the same at every layer."""
+_WHOLE_SHARE = 0.99
 
 
 class _PairTypes(NamedTuple):
@@ -70,127 +65,187 @@ class _Totals:
     sums: Float[np.ndarray, "example type"]
     """Of the cosines."""
     counts: Int[np.ndarray, "example type"]
-    """Of the pairs."""
+    """Of the ordered pairs."""
     contrast_products: dict[str, Float[np.ndarray, " example"]]
     """For each slope, sum(c * cosine)."""
 
 
-class WithinPairs:
-    """Pairs of different regions in one example, of classes that repeat in an example.
+class _Overlap(NamedTuple):
+    """How far each two regions of an example draw on the same tokens."""
 
-        a-b           mean of u . v, for u of class a and v of class b
-        separation    mean of the measures a-a - mean of the measures a-b
+    share: Float[np.ndarray, "region region"]
+    """The sum over tokens of the product of their two weights."""
+    inverse_rest: Float[np.ndarray, "region region"]
+    """1 / (1 - share), and 0 for two regions that lie within one token."""
+    types: _PairTypes
+    """Without those."""
+
+
+class WithinPairs:
+    """Pairs of different regions in one example.
+
+        a-b           mean of u . v, for u of class a and v of class b, where both classes repeat
+        separation    see separation.py
         distance-k    mean of u . v, for u and v of one class, k regions apart in one image
-        distance-gap  distance-1 - distance-7+
+        distance-gap  distance-1 - distance-7+, in the examples that have both
         a slope       sum(c * u . v) / sum(c^2): least squares on the centred contrast c
 
     Each mean is taken in an example, and then over the examples that have such pairs. Slopes are
     fitted to the pairs of all examples together.
     """
 
-    def __init__(self, rows: Rows, geometry: Geometry, bags: Bags, contrasts: Contrasts) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        geometry: Geometry,
+        bags: Bags,
+        contrasts: Contrasts,
+        separation: Separation,
+    ) -> None:
         self._rows = rows
         self._geometry = geometry
         self._classes = bags.repeated_classes
-        starts = np.flatnonzero(np.diff(rows.example, prepend=-1))
-        self._spans = [slice(*ends) for ends in pairwise([*starts, len(rows.example)])]
-        self._group_of_example = rows.group[starts]
-        self._contrasts = {
-            name: [matrices[example] for example in rows.example[starts]]
-            for name, matrices in contrasts.items()
-        }
+        self._contrasts = contrasts
+        self._separation = separation
         self._contrast_squares = {
             name: np.array([0 if c is None else (c**2).sum() for c in matrices], float)
-            for name, matrices in self._contrasts.items()
+            for name, matrices in contrasts.items()
         }
-        most_rows = max(int(span.stop - span.start) for span in self._spans)
-        self._pair_types = lru_cache(_MAX_REMEMBERED_PAIRS // most_rows**2)(self._find_pair_types)
+        self._contrast_counts = {
+            name: np.array([0 if c is None else np.count_nonzero(c) // 2 for c in matrices])
+            for name, matrices in contrasts.items()
+        }
+        most_pairs = max(span.stop - span.start for span in rows.spans) ** 2
+        self._pair_types = lru_cache(_REMEMBERED_BYTES // (2 * most_pairs))(self._find_pair_types)
+        self._overlap = lru_cache(_REMEMBERED_BYTES // (10 * most_pairs))(self._find_overlap)
 
-    def measure(self, unit: Float[Tensor, "row d"]) -> Estimates:
-        totals = self._add_up(unit)
-        return self._by_class(totals) | self._by_distance(totals) | self._slopes(totals)
+    def measure(self, unit: Float[Tensor, "row d"]) -> Means:
+        """Forms the Gram matrices one at a time."""
+        totals = self._empty_totals()
+        separations, nulls = np.zeros((2, len(self._rows.spans)))
+        for example, span in enumerate(self._rows.spans):
+            cosines = (unit[span] @ unit[span].T).numpy()
+            self._add(totals, example, cosines, self._pair_types(example))
+            separations[example] = self._separation.value(example, cosines)
+            nulls[example] = self._separation.null(example, cosines)
+        separation = self._over_examples(separations, self._separation.n_pairs)
+        if self._separation.has_null:
+            null = self._over_examples(nulls, self._separation.n_pairs)
+            separation = replace(separation, null=null.estimate)
+        by_class = self._by_class(totals) | {Measure("gap", "separation"): separation}
+        return by_class | self._by_distance(totals) | self._slopes(totals)
 
-    def _by_class(self, totals: _Totals) -> Estimates:
-        def mean(low: int, high: int) -> Estimate:
-            return self._mean(totals, (_TYPES.low_class == low) & (_TYPES.high_class == high))
+    def measure_distinct_tokens(self, mean_units: Float[Tensor, "row d"]) -> Means:
+        """Distances and slopes from each region's weighted mean of its tokens' unit vectors.
+
+        The dot product of two is the mean cosine of their tokens, of which a token with itself
+        gives a known part. What is left has the same expectation at any distance, in noise.
+        """
+        totals = self._empty_totals()
+        for example, span in enumerate(self._rows.spans):
+            overlap = self._overlap(example)
+            products = (mean_units[span] @ mean_units[span].T).numpy()
+            cosines = (products - overlap.share) * overlap.inverse_rest
+            cosines[overlap.inverse_rest == 0] = cosines.mean()  # so that they tilt no slope
+            self._add(totals, example, cosines, overlap.types)
+        return self._by_distance(totals) | self._slopes(totals)
+
+    def _by_class(self, totals: _Totals) -> Means:
+        def mean(low: int, high: int) -> Mean:
+            of_classes = (_TYPES.low_class == low) & (_TYPES.high_class == high)
+            return self._over_examples(*_example_means(totals, of_classes))
 
         if not self._rows.classes:
             return {}
         if self._rows.names_classes:
-            name = self._rows.pair_name
-            like = {name(a, a): mean(a, a) for a in self._classes}
-            unlike = {name(a, b): mean(a, b) for a, b in combinations(self._classes, 2)}
+            pairs = [*((a, a) for a in self._classes), *combinations(self._classes, 2)]
+            means = {self._rows.pair_name(a, b): mean(a, b) for a, b in pairs}
         else:
             # `_class_pairs` has reduced all the classes to these two cases.
-            like = {"same-class": mean(0, 0)}
-            unlike = {"other-class": mean(0, 1)}
-        estimates = {Measure("within", pair): value for pair, value in (like | unlike).items()}
-        # Two classes that never meet in an example have no mean, and must not void the gap.
-        meeting = [value for value in unlike.values() if not np.isnan(value_of(value))]
-        if meeting:
-            separation = np.mean(list(like.values()), axis=0) - np.mean(meeting, axis=0)
-            estimates[Measure("gap", "separation")] = separation
-        return estimates
+            means = {"same-class": mean(0, 0), "other-class": mean(0, 1)}
+        return {Measure("within", name): value for name, value in means.items()}
 
-    def _by_distance(self, totals: _Totals) -> Estimates:
+    def _by_distance(self, totals: _Totals) -> Means:
         of_one_class = _TYPES.low_class == _TYPES.high_class
-        means = {
-            name: self._mean(totals, of_one_class & (_TYPES.distance_bin == index))
+        by_example = {
+            name: _example_means(totals, of_one_class & (_TYPES.distance_bin == index))
             for index, name in enumerate(_DISTANCES)
         }
-        estimates = {Measure("distance", name): mean for name, mean in means.items()}
-        estimates[Measure("gap", "distance-gap")] = means["distance-1"] - means["distance-7+"]
-        return estimates
+        means = {
+            Measure("distance", name): self._over_examples(*x) for name, x in by_example.items()
+        }
+        near = by_example["distance-1"]
+        far = by_example["distance-7+"]
+        n_pairs = np.where((near.n_pairs > 0) & (far.n_pairs > 0), near.n_pairs + far.n_pairs, 0)
+        means[Measure("gap", "distance-gap")] = self._over_examples(near.mean - far.mean, n_pairs)
+        return means
 
-    def _slopes(self, totals: _Totals) -> Estimates:
+    def _slopes(self, totals: _Totals) -> Means:
         return {
-            Measure("slope", name): self._ratio(products, self._contrast_squares[name])
+            Measure("slope", name): self._ratio(
+                products, self._contrast_squares[name], self._contrast_counts[name]
+            )
             for name, products in totals.contrast_products.items()
         }
 
-    def _mean(self, totals: _Totals, types: Bool[np.ndarray, " type"]) -> Estimate:
-        """The mean over examples of the mean cosine of these types of pair in each."""
-        sums = totals.sums.compress(types, axis=1).sum(axis=1)
-        counts = totals.counts.compress(types, axis=1).sum(axis=1)
-        example_means = sums / np.maximum(counts, 1)
-        has_pairs = counts > 0
-        return self._ratio(example_means, has_pairs.astype(float))
+    def _over_examples(
+        self, values: Float[np.ndarray, " example"], n_pairs: Int[np.ndarray, " example"]
+    ) -> Mean:
+        """The mean over the examples that have pairs."""
+        has_pairs = (n_pairs > 0).astype(float)
+        return self._ratio(values * has_pairs, has_pairs, n_pairs)
 
     def _ratio(
-        self, numerator: Float[np.ndarray, " example"], denominator: Float[np.ndarray, " example"]
-    ) -> Estimate:
+        self,
+        numerator: Float[np.ndarray, " example"],
+        denominator: Float[np.ndarray, " example"],
+        n_pairs: Int[np.ndarray, " example"],
+    ) -> Mean:
         """sum(numerator) / sum(denominator)."""
-        return ratio(
-            np.bincount(self._group_of_example, weights=numerator),
-            np.bincount(self._group_of_example, weights=denominator),
-        )
+        group = self._rows.group_of_example
+        estimate = ratio(np.bincount(group, numerator), np.bincount(group, denominator))
+        return Mean(estimate, int(n_pairs.sum()), np.bincount(group, n_pairs) > 0)
 
-    def _add_up(self, unit: Float[Tensor, "row d"]) -> _Totals:
-        """Forms the Gram matrices one at a time."""
-        n_examples = len(self._spans)
-        totals = _Totals(
+    def _empty_totals(self) -> _Totals:
+        n_examples = len(self._rows.spans)
+        return _Totals(
             sums=np.zeros((n_examples, _N_TYPES)),
             counts=np.zeros((n_examples, _N_TYPES), int),
             contrast_products={name: np.zeros(n_examples) for name in self._contrasts},
         )
-        for example, span in enumerate(self._spans):
-            cosines = (unit[span] @ unit[span].T).numpy()
-            types = self._pair_types(example)
-            totals.sums[example] = _sum_by_type(types.of_pair, cosines.ravel())
-            totals.counts[example] = types.counts
-            for name, products in totals.contrast_products.items():
-                contrast = self._contrasts[name][example]
-                if contrast is not None:
-                    products[example] = (contrast * cosines).sum()
-        return totals
+
+    def _add(
+        self, totals: _Totals, example: int, cosines: ContrastMatrix, types: _PairTypes
+    ) -> None:
+        totals.sums[example] = _sum_by_type(types.of_pair, cosines.ravel())
+        totals.counts[example] = types.counts
+        for name, products in totals.contrast_products.items():
+            contrast = self._contrasts[name][example]
+            if contrast is not None:
+                products[example] = (contrast * cosines).sum()
+
+    def _find_overlap(self, example: int) -> _Overlap:
+        weights = self._weights[self._rows.spans[example]]
+        share = (weights @ weights.T).toarray()
+        has_rest = share < _WHOLE_SHARE
+        inverse_rest = np.divide(1, 1 - share, out=np.zeros_like(share), where=has_rest)
+        types = np.where(has_rest.ravel(), self._pair_types(example).of_pair, _UNCOUNTED)
+        return _Overlap(share, inverse_rest, _PairTypes(types, _sum_by_type(types)))
+
+    @cached_property
+    def _weights(self) -> csr_array:
+        weights = self._rows.area_weights
+        assert weights
+        terms = (weights.weight.numpy(), (weights.target.numpy(), weights.source.numpy()))
+        return csr_array(terms, (weights.n_pooled, weights.n_rows))
 
     def _find_pair_types(self, example: int) -> _PairTypes:
-        span = self._spans[example]
+        span = self._rows.spans[example]
         class_index = self._rows.class_index[span]
         bins = _distance_bins(self._geometry.box[span], self._geometry.image[span])
         types = (self._class_pairs(class_index) * _N_BINS + bins).astype(np.int16)
 
-        is_left_out = ~np.isin(class_index, self._classes)
+        is_left_out = class_index == NO_CLASS
         types[is_left_out, :] = _UNCOUNTED
         types[:, is_left_out] = _UNCOUNTED
         np.fill_diagonal(types, _UNCOUNTED)
@@ -206,6 +261,17 @@ class WithinPairs:
         low = np.minimum.outer(class_index, class_index)
         high = np.maximum.outer(class_index, class_index)
         return low * MAX_NAMED_CLASSES + high
+
+
+class _ExampleMeans(NamedTuple):
+    mean: Float[np.ndarray, " example"]
+    n_pairs: Int[np.ndarray, " example"]
+
+
+def _example_means(totals: _Totals, types: Bool[np.ndarray, " type"]) -> _ExampleMeans:
+    sums = totals.sums.compress(types, axis=1).sum(axis=1)
+    counts = totals.counts.compress(types, axis=1).sum(axis=1)
+    return _ExampleMeans(sums / np.maximum(counts, 1), counts // 2)
 
 
 def _distance_bins(

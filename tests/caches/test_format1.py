@@ -28,6 +28,8 @@ def assert_same_numbers(folder):
     expected = load_file(make.DATA / "numbers.safetensors")
     got = make.numbers(folder)
     assert got.keys() >= expected.keys()
+    for numbers in (got, expected):  # that release's nulls were of shuffled tokens
+        numbers["similarity"] = numbers["similarity"][:, [0, 2]]
     for name, values in expected.items():
         torch.testing.assert_close(
             got[name], values, atol=1e-5, rtol=1e-5, equal_nan=True, msg=name

@@ -104,7 +104,7 @@ def test_vectors_match_a_loop_over_pairs(tiny):
         TruncatedSVD(1, algorithm="arpack").fit(differences).components_[0]
     ).float()
     means = x[0::2].mean(0) - x[1::2].mean(0)
-    head = interp.fit_probes(cache, "side").best
+    head = interp.fit_probes(cache, "side", folds=1).best
     probe = torch.nn.functional.normalize(head.direction("l"), dim=0)
     expected = {
         "means": means,

@@ -77,3 +77,13 @@ def test_a_prompt_file_replaces_a_built_in_prompt(tmp_path):
     path.write_text("Name them.")
     with pytest.raises(interp.InputError, match=r"\$cells"):
         run_behaviour(prompts=[path], out=tmp_path)
+
+
+def test_the_questions_can_be_about_a_users_own_mazes(tmp_path):
+    own = mazes.graded(2, size=9, move_start=True)
+    (tmp_path / "own.txt").write_text("\n\n".join(maze.to_text() for maze in own))
+    behaviour.main(["--mazes", tmp_path / "own.txt", "--dry-run", "--out", tmp_path])
+    marks = [json.loads(line) for line in (tmp_path / "scores.jsonl").read_text().splitlines()]
+    solved = [mark for mark in marks if mark["id"].startswith("solve")]
+    assert len(solved) == 8 and all("own-" in mark["id"] for mark in solved)
+    assert all(mark["correct"] for line in marks for mark in line["marks"])

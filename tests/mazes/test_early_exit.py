@@ -9,6 +9,7 @@ import interp
 from experiments import early_exit
 from interp.encoding.encoder import Encoder
 from interp.mazes import actions, navigator
+from interp.mazes import replay as recounting
 from interp.mazes.exit_study import run_study
 
 STEPS = {"UP": (-1, 0), "RIGHT": (0, 1), "DOWN": (1, 0), "LEFT": (0, -1)}
@@ -34,6 +35,18 @@ def replay(folder):
     return result
 
 
+def check_that_tampering_is_caught(folder, result):
+    states, episodes = (
+        json.loads((folder / f"{n}.json").read_text()) for n in ("states", "episodes")
+    )
+    counts = result["policies"] | result["baselines"]
+    details = result["details"]
+    assert recounting.replay(states, episodes, counts, details) > 128 * len(counts)
+    counts["chance"] = {**counts["chance"], "optimal": counts["chance"]["optimal"] + 1}
+    with pytest.raises(RuntimeError, match="A replay of 'chance' counts"):
+        recounting.replay(states, episodes, counts, details)
+
+
 def test_the_study_runs_replays_and_is_never_overwritten_silently(checkpoint, tmp_path, capsys):
     argv = ["--model", checkpoint("qwen2"), "--out", tmp_path]
     early_exit.main(argv)
@@ -44,6 +57,8 @@ def test_the_study_runs_replays_and_is_never_overwritten_silently(checkpoint, tm
     assert bfs == {**bfs, "states": 128, "optimal": 128, "legal": 128, "episodes": 10, "goals": 10}
     assert result["live_equals_cached"]["full"] == 128
     assert result["fixed_depth"]["final"] == result["policies"]["full"]["optimal"]
+    assert set(result["baselines"]) >= {"chance", "linear on the raw grid", "random weights"}
+    check_that_tampering_is_caught(tmp_path, result)
     with pytest.raises(SystemExit):
         early_exit.main(argv)
     assert "finished result" in capsys.readouterr().err

@@ -10,6 +10,7 @@ import interp
 from caches import digest
 from interp import mazes
 from interp.mazes import actions
+from interp.mazes.analysis import maze_analysis
 
 
 def test_bfs_agrees_with_all_pairs_shortest_paths():
@@ -83,3 +84,13 @@ def test_each_cell_has_its_colour_where_its_box_says(axes, side):
         assert (
             image.getpixel((x0, y0)) == image.getpixel((x1 - 1, y1 - 1)) == colours[maze.type(cell)]
         )
+
+
+def test_cells_can_be_aligned_with_tokens_and_the_start_can_move(tiny):
+    moved = interp.mazes.graded(4, size=9, move_start=True)
+    assert len({maze.start for maze in moved}) > 1
+    for drawn, is_warned in ((moved, False), (interp.mazes.graded(4, size=9), True)):
+        examples = list(interp.mazes.examples(drawn, conditions=["no-axes"], cell_size=32))
+        cache = interp.capture(tiny("qwen3_5"), examples, layers=[1])
+        assert cache.regions(examples[0].id, 1).equal(cache.read(examples[0].id, 1))
+        assert ("S is in the same cell" in repr(maze_analysis(cache))) == is_warned

@@ -1,6 +1,7 @@
 """Bounds, the certificate, and live early exit."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import interp
 import probes
 from interp.probing.gating import readouts
 from probes import Gate, Readouts
+from probes.bounds import betting_p_value, binomial_p_value
 from probes.gate import candidate_gates
 from tests.reference import INSTRUCTIONS, noise, plain_blocks
 
@@ -30,6 +32,24 @@ def test_p_values_agree_with_mapie():
         assert [probes.risk_p_value(loss, n_groups, 0.05) for loss in losses] == pytest.approx(
             theirs
         )
+
+
+def test_the_betting_bound_agrees_with_mapie():
+    from mapie.risk_control.methods import get_r_hat_plus
+
+    losses = np.random.default_rng(0).beta(1, 30, 200)
+    bounds = np.arange(0.001, 0.1, 0.001)
+    _, theirs = get_r_hat_plus(np.tile(losses, (99, 1)).T, bounds, "rcps", "wsr", 0.05, 0.25)
+    ours = next(risk for risk in bounds if betting_p_value(losses, risk, 0.95) <= 0.05)
+    assert ours == pytest.approx(theirs[0], abs=0.0011)
+    assert probes.risk_p_value(losses.mean(), 200, ours) > 0.05
+
+
+@pytest.mark.parametrize("p_value", [binomial_p_value, partial(betting_p_value, confidence=0.95)])
+def test_a_loss_right_at_the_risk_passes_no_more_often_than_is_allowed(p_value):
+    rng = np.random.default_rng(0)
+    passed = [p_value(1.0 * (rng.random(150) < 0.1), 0.1) <= 0.05 for _ in range(4000)]
+    assert 0.005 < np.mean(passed) <= 0.056
 
 
 HARD = 0.16
@@ -145,3 +165,30 @@ def test_a_certified_gate_really_stops_and_survives_saving(tiny, tmp_path):
         predict(examples[0])
     with pytest.raises(interp.InputError, match="would leak"):
         interp.certify_gate(fitted, train)
+
+
+def test_a_gate_is_judged_beside_every_fixed_depth_and_may_end_at_the_best_head(tiny):
+    train, tune, calibration, test = interp.capture(tiny("qwen2"), task(400, False)).split(
+        4, 1, 3, 2
+    )
+    fitted = interp.fit_probes(train, "side", split=(train, tune, test), baselines=False)
+    policy = interp.certify_gate(fitted, calibration, risk=0.2)
+    evaluation = policy.evaluate(test)
+    table = evaluation.table.set_index("policy")
+    live = interp.Predictor(tiny("qwen2"), policy)(
+        [task(400, False)[int(r.id)] for r in test.examples]
+    )
+    truth = test.table()["side"]
+    assert table.loc["gate", "accuracy"] == pytest.approx((live["prediction"] == truth).mean())
+    assert table.loc["gate", "mean_blocks"] == pytest.approx(live["blocks"].map(len).mean())
+    on_tuning = {}
+    for head in policy.heads:
+        estimator = head.to_sklearn()
+        expected = estimator.score(test.vectors(head.layer), truth)
+        assert table.loc[f"layer {head.layer}", "accuracy"] == pytest.approx(expected)
+        on_tuning[head.layer] = estimator.score(tune.vectors(head.layer), tune.table()["side"])
+    assert "is not shown to earn its place" in evaluation.verdict and evaluation.figure.axes
+    to_best = interp.certify_gate(fitted, calibration, risk=0.2, reference="best")
+    assert to_best.heads[-1].layer == max(on_tuning, key=on_tuning.get) != "final"
+    with pytest.raises(interp.InputError, match="fitted on"):
+        policy.evaluate(train)

@@ -11,8 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 import interp
 import probes
-from interp.probing import fitting as probing
-from interp.probing import targets
+from interp.probing import methods, targets
 from probes.intervals import share_interval
 
 
@@ -97,7 +96,7 @@ def cache(tiny):
 
 
 def test_a_probe_finds_what_is_there_and_its_baselines_do_not(cache):
-    found = interp.fit_probes(cache, "Side", pool="mean")
+    found = interp.fit_probes(cache, "Side", pool="mean", folds=1)
     assert found.curve["score"].max() > 0.9 > found.curve["shuffled"].mean() + 0.15
     groups = [{record.group for record in part.examples} for part in found.split]
     assert [*map(len, groups)] == [18, 6, 6] and len(set.union(*groups)) == 30
@@ -120,7 +119,7 @@ def test_nothing_is_fitted_or_chosen_on_test_rows(cache, tiny):
 
 def test_streaming_gives_the_heads_that_memory_does(cache, monkeypatch):
     held = interp.fit_probes(cache, "side", layers=[2], penalties=[0.1]).best
-    monkeypatch.setattr(probing, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(methods, "MEMORY_BYTES", 0)
     monkeypatch.setattr(targets, "_CHUNK_BYTES", 64 * 4 * 20)
     streamed = interp.fit_probes(cache, "side", layers=[2], penalties=[0.1]).best
     torch.testing.assert_close(streamed.outputs(cache), held.outputs(cache), atol=2e-3, rtol=0)
@@ -139,7 +138,7 @@ def test_scores_match_scikit_learn_by_row_and_by_example(cache):
     torch.testing.assert_close(
         head.direction(), torch.tensor(estimator.coef_[0] * head.temperature).float()
     )
-    ridge = interp.fit_probes(cache, "size", layers=[4]).best
+    ridge = interp.fit_probes(cache, "size", layers=[4], split=probes.split).best
     assert ridge.score(test).loc["row", "r2"] == pytest.approx(
         r2_score(rows["size"], ridge.predict(x)), abs=1e-5
     )
@@ -161,7 +160,7 @@ def test_the_built_in_maze_targets_have_their_baselines(maze_cache, target):
     (line,) = interp.fit_probes(maze_cache, target, layers=[0], penalties=[0.01]).curve.to_dict(
         "records"
     )
-    assert line["selectivity"] == line["score"] - line["control"]
+    assert line["selectivity"] == max(line["score"], 0) - max(line["control"], 0)
     assert line["metric"] == ("R²" if target == "distance" else "accuracy")
     if target == "type":
         assert line["pixels"] > 0.99 > line["position"] and line["score"] > line["majority"]

@@ -88,7 +88,7 @@ def test_measures_and_intervals_match_a_loop_over_pairs(small):
     for name, value in expected.items():
         half = stats.t.ppf(0.975, 4) * np.sqrt(4 * np.var([own[name] for own in without]))
         got = curves.loc[name, ["value", "low", "high", "centred", "standardised"]].tolist()
-        want = [value, value - half, value + half, centred[name], scaled[name]]
+        want = [value, value - half, min(value + half, 1), centred[name], scaled[name]]
         assert got == pytest.approx(want, abs=1e-5), name
 
 
@@ -113,16 +113,16 @@ def test_example_labels_compare_whole_examples_across_groups(tiny):
             ):
                 expected[name].append(float(unit[a] @ unit[b]))
     curves = interp.similarity_curves(cache).set_index("measure")
-    assert curves["null"].isna().all()
+    assert curves["null"].dropna().to_dict() == {"class-gap": 0}
     for name, values in expected.items():
         assert curves.loc[name, "value"] == pytest.approx(np.mean(values), abs=1e-6)
 
 
-def test_pooling_before_storage_gives_the_same_curves_and_an_empty_null(tiny, small):
+def test_pooling_before_storage_gives_the_same_curves_without_the_nulls_of_tokens(tiny, small):
     examples = interp.mazes.examples(interp.mazes.graded(5, size=7))
     pooled = maze_curves(interp.capture(tiny("qwen3_5"), examples, pool="regions"))
     assert pooled["value"].tolist() == pytest.approx(maze_curves(small)["value"].tolist(), abs=1e-5)
-    assert pooled["null"].isna().all()
+    assert set(pooled.dropna(subset="null")["measure"]) == {"separation", "class-gap"}
 
 
 def test_many_classes_and_no_classes(tiny):
@@ -157,16 +157,15 @@ def with_activations(cache, monkeypatch, make):
     return cache
 
 
-def test_on_noise_the_excess_covers_zero_although_the_raw_gap_does_not(maze_cache, monkeypatch):
+def test_on_noise_shared_tokens_give_a_distance_gap_and_no_excess(maze_cache, monkeypatch):
     rng = torch.Generator().manual_seed(0)
     with_activations(
         maze_cache, monkeypatch, lambda c: torch.randn(sum(c.n_rows), 64, generator=rng)
     )
-    runs = [maze_curves(maze_cache, seed=seed, progress=False) for seed in range(4)]
-    covered = np.concatenate([(run["excess_low"] <= 0) & (run["excess_high"] >= 0) for run in runs])
-    assert 0.93 < covered.mean() < 0.985, covered.mean()
-    near = runs[0].query("measure == 'distance-1' and condition == 'axes'")
-    assert near["value"].mean() == pytest.approx(0.21, abs=0.02) and (near["low"] > 0.1).all()
+    curves = maze_curves(maze_cache, progress=False).query("condition == 'axes'")
+    gaps = curves.query("measure == 'distance-gap'")
+    assert gaps["value"].mean() == pytest.approx(0.21, abs=0.02) and (gaps["low"] > 0.1).all()
+    assert gaps["excess"].abs().max() < 0.005
 
 
 def test_planted_spatial_structure_is_found(maze_cache, monkeypatch):

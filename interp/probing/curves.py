@@ -1,0 +1,73 @@
+"""From the fits of every layer and fold to the table of a probe's scores."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from interp.layers import depth
+from interp.probing.methods import LayerFits, held_out_outputs
+from interp.probing.targets import Targets
+from interp.probing.tasks import Task
+from probes import metrics
+from probes.intervals import Interval
+
+
+def chosen_outputs(fits: Sequence[LayerFits]) -> Targets:
+    """In each fold, those of the layer with the least loss on that fold's tuning rows."""
+    by_fold = zip(*(of_layer.probe for of_layer in fits), strict=True)
+    return torch.cat([min(layers, key=lambda fit: fit.tune_loss).outputs for layers in by_fold])
+
+
+def curve_of(
+    task: Task, fits: Sequence[LayerFits], controls: Mapping[str, Sequence[Targets]]
+) -> pd.DataFrame:
+    n_layers = task.parts.train.cache.info["n_layers"]
+    lines = []
+    for of_layer in fits:
+        outputs = held_out_outputs(of_layer.probe)
+        score = task.score(outputs)
+        line = {
+            "layer": depth(of_layer.layer, n_layers),
+            "normed": of_layer.layer == "final",
+            "score": score.value,
+            "low": score.low,
+            "high": score.high,
+        }
+        for name, control_fits in of_layer.controls.items():
+            # In every fold a control's test rows have the same targets.
+            control_task = replace(task, y=controls[name][0]) if name == "control" else task
+            line[name] = control_task.score(held_out_outputs(control_fits)).value
+        line["tune_loss"] = float(np.mean([fit.tune_loss for fit in of_layer.probe]))
+        line["penalty"] = of_layer.probe[0].head.penalty
+        lines.append(line | _more_scores(task, outputs))
+    curve = pd.DataFrame(lines)
+    if "control" in curve:  # an R² below 0 is no skill, and not less than none
+        curve["selectivity"] = curve["score"].clip(lower=0) - curve["control"].clip(lower=0)
+    return curve.assign(
+        target=task.parts.train.target,
+        metric="accuracy" if task.classes else "R²",
+        n_rows=len(task.tested),
+        n_groups=task.n_tested_groups,
+    )
+
+
+def _more_scores(task: Task, outputs: Targets) -> dict[str, float]:
+    y = task.y[task.tested]
+    groups = task.tested_groups
+    scores: dict[str, Interval] = {}
+    if task.classes:
+        scores["auroc"] = metrics.auroc(outputs, y, groups)
+        scores["balanced_accuracy"] = metrics.balanced_accuracy(outputs, y, groups)
+    elif y.shape[1] > 1:
+        for column, name in enumerate(task.parts.train.targets):
+            scores[f"r2_{name}"] = metrics.score(
+                outputs[:, [column]], y[:, [column]], groups, classify=False
+            )
+    return {
+        f"{name}{suffix}": value
+        for name, values in scores.items()
+        for suffix, value in zip(("", "_low", "_high"), values, strict=True)
+    }

@@ -1,0 +1,63 @@
+"""Whether a probe beats its baselines: paired over groups, and corrected for the layers tried."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from interp.display import layer_names
+from interp.layers import describe
+from probes.intervals import Estimate, Interval, interval
+
+MIN_GROUPS = 10
+"""With fewer test groups there is no verdict."""
+
+
+def margins(
+    probes: Sequence[Estimate], baselines: Mapping[str, Estimate], n_groups: int, *, limit: float
+) -> pd.DataFrame:
+    """A line for each layer: its margin over the best baseline, and whether it beats them all.
+
+    The intervals hold for all layers at once at 95% (Bonferroni). `limit` bounds a margin.
+    """
+    confidence = 1 - 0.05 / len(probes)
+    best = max(baselines, key=lambda name: np.nan_to_num(baselines[name][0], nan=-np.inf))
+    lines = []
+    for probe in probes:
+        over = {name: interval(probe - other, confidence) for name, other in baselines.items()}
+        lines.append(
+            {
+                "best_baseline": best,
+                "margin": over[best].value,
+                "margin_low": np.maximum(over[best].low, -limit),
+                "margin_high": np.minimum(over[best].high, limit),
+                "beats_baselines": n_groups >= MIN_GROUPS and all(m.low > 0 for m in over.values()),
+            }
+        )
+    return pd.DataFrame(lines)
+
+
+def verdict(curve: pd.DataFrame, chosen: Interval) -> str:
+    """`chosen` is the score at the layer that tuning groups chose."""
+    first = curve.iloc[0]
+    opening = f"{first.metric} is {chosen.value:.3f} ({chosen.low:.3f} to {chosen.high:.3f})"
+    opening = f"For {first.target}, {opening} on {first.n_groups:,} test groups"
+    if "beats_baselines" not in curve:
+        return f"{opening}. No baselines were fitted, so there is no verdict."
+    if first.n_groups < MIN_GROUPS:
+        return (
+            f"{opening}: too few groups to say whether that beats its baselines. It takes "
+            f"{MIN_GROUPS}."
+        )
+    rival = f"the best is {first.best_baseline}, at {first.score - first.margin:.3f}"
+    if not curve["beats_baselines"].any():
+        return (
+            f"{opening}. No layer is shown to beat every baseline ({rival}), so this is no "
+            f"evidence that the model represents {first.target} beyond what they capture."
+        )
+    names = layer_names(curve[curve["beats_baselines"]])
+    layers = describe([int(name) if name.isdecimal() else "final" for name in names])
+    return (
+        f"{opening}. The probe beats every baseline ({rival}) at {len(names)} of {len(curve)} "
+        f"layers, corrected for their number: {layers}."
+    )

@@ -1,0 +1,94 @@
+"""The curves at their deepest layer, as a short table and as sentences."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from interp.display import layer_names
+
+_COLUMNS = (
+    *("condition", "measure", "value", "low", "high", "null", "excess_low", "excess_high"),
+    *("centred", "pixels", "token_pixels", "words", "n_groups"),
+)
+_MAX_CONDITIONS = 4
+_NOTHING = "cannot be told from 0"
+
+
+def headline(curves: pd.DataFrame) -> pd.DataFrame:
+    """Every difference at the deepest layer, or every measure if there is none."""
+    return _deepest_differences(curves).filter(_COLUMNS).dropna(axis=1, how="all")
+
+
+def _deepest_differences(curves: pd.DataFrame) -> pd.DataFrame:
+    deepest = curves[layer_names(curves) == layer_names(curves).iloc[-1]]
+    differences = deepest[deepest["kind"].isin(["gap", "slope"])]
+    return (differences if len(differences) else deepest).reset_index(drop=True)
+
+
+def findings(curves: pd.DataFrame, differences: pd.DataFrame) -> Iterator[str]:
+    """A sentence for each difference, which joins the conditions that agree."""
+    lines = _deepest_differences(curves)
+    if "beyond_controls" not in lines:
+        return
+    lines = lines[lines["beyond_controls"].notna()]
+    layer = layer_names(curves).iloc[-1]
+    for measure, of_measure in lines.groupby("measure", sort=False):
+        conclusions = of_measure.apply(_conclusion, axis=1)
+        parts = [
+            conclusion if len(alike) == len(of_measure) else f"{conclusion} in {_names(alike)}"
+            for conclusion, alike in of_measure["condition"].groupby(conclusions, sort=False)
+        ]
+        contrasts = _contrasts(differences[differences["measure"] == measure], layer)
+        is_there = (conclusions != _NOTHING).all()
+        yield " ".join([f"{measure} {'; '.join(parts)}.", *(contrasts if is_there else ())])
+
+
+def _conclusion(line: pd.Series) -> str:
+    if pd.isna(line["low"]):
+        return "has too few groups for an interval"
+    if line["low"] <= 0 <= line["high"]:
+        return _NOTHING
+    if pd.isna(line["null"]):
+        return "has no null here, so its cause is untested"
+    if line["beyond_controls"]:
+        return "is beyond its controls"
+    is_slope_down = line["kind"] == "slope" and line["excess_high"] < 0
+    if not (line["excess_low"] > 0 or is_slope_down):
+        return "is not shown to exceed its null"
+    raw_input = "raw pixels" if "pixels" in line else "words alone"
+    return f"exceeds its null, but {raw_input} may account for some or all of it"
+
+
+def _names(conditions: pd.Series) -> str:
+    return (
+        ", ".join(conditions)
+        if len(conditions) <= _MAX_CONDITIONS
+        else f"{len(conditions)} conditions"
+    )
+
+
+def _contrasts(differences: pd.DataFrame, layer: str) -> Iterator[str]:
+    by_layer = differences[differences["between"] == "layers"]
+    if len(by_layer):
+        line = by_layer.iloc[0]
+        where = "" if len(by_layer) == 1 else f", in {line['at']},"
+        yield (
+            f"From layer {line['second']}{where} it {_trend(line['low'], line['high'])} "
+            f"({line['difference']:+.3f}), and centred it "
+            f"{_trend(line['centred_low'], line['centred_high'])} ({line['centred']:+.3f})."
+        )
+    by_condition = differences[
+        (differences["between"] == "conditions") & (differences["at"] == layer)
+    ]
+    if len(by_condition) == 1:
+        line = by_condition.iloc[0]
+        yield (
+            f"{line['first']} minus {line['second']} is {line['difference']:+.3f} "
+            f"({line['low']:+.3f} to {line['high']:+.3f})."
+        )
+
+
+def _trend(low: float, high: float) -> str:
+    if low > 0:
+        return "rises"
+    return "falls" if high < 0 else "does not clearly change"

@@ -1,0 +1,74 @@
+"""Class separation inside an image, and what the labels of other images would give.
+
+    separation  for each class with a pair in the image: the mean of u . v for u and v of that
+                class, less the mean for u of that class and v of any other; then the mean of those
+
+That is a weighted sum of the image's Gram matrix, whose weights depend on its labels alone. So its
+mean over all other images' labels, with places held fixed, needs only the mean of their weights.
+"""
+
+from collections.abc import Collection
+from functools import lru_cache
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from interp.similarity.rows import NO_CLASS, Rows
+
+_Weights = Float[np.ndarray, "region region"]
+_MAX_REMEMBERED_PAIRS = 2**25
+
+
+class Separation:
+    def __init__(self, rows: Rows, left_out: Collection[int], *, with_null: bool) -> None:
+        """`left_out` are classes that take no part."""
+        self._rows = rows
+        self._classes = np.where(np.isin(rows.class_index, [*left_out]), NO_CLASS, rows.class_index)
+        self.n_pairs = np.array([_n_pairs(self._classes[span]) for span in rows.spans])
+        """For each example. It is 0 for one that lacks a like or an unlike pair."""
+        most_rows = max(span.stop - span.start for span in rows.spans)
+        self._weights = lru_cache(_MAX_REMEMBERED_PAIRS // most_rows**2)(self._find_weights)
+        self._peers = rows.peers(np.flatnonzero(self.n_pairs)) if with_null else None
+        self._layout_sums = {
+            layout: sum(map(self._weights, examples))
+            for layout, examples in (self._peers.by_layout.items() if self._peers else ())
+        }
+
+    @property
+    def has_null(self) -> bool:
+        return self._peers is not None
+
+    def value(self, example: int, cosines: _Weights) -> float:
+        return float(np.vdot(self._weights(example), cosines)) if self.n_pairs[example] else 0.0
+
+    def null(self, example: int, cosines: _Weights) -> float:
+        """With the labels of each image of its layout in another group."""
+        if self._peers is None or not self.n_pairs[example]:
+            return 0.0
+        layout = self._rows.layouts[example]
+        in_own_group = self._peers.in_own_group[example]
+        total = np.vdot(self._layout_sums[layout], cosines)
+        total -= sum(self.value(member, cosines) for member in in_own_group)
+        return float(total / (len(self._peers.by_layout[layout]) - len(in_own_group)))
+
+    def _find_weights(self, example: int) -> _Weights:
+        classes = self._classes[self._rows.spans[example]]
+        has_class = classes != NO_CLASS
+        sizes = np.bincount(classes[has_class])
+        size = np.where(has_class, sizes[classes.clip(min=0)], 0)
+        share = (size > 1) / (sizes > 1).sum() / np.maximum(size, 1)
+        like = (share / np.maximum(size - 1, 1)).astype(np.float32)
+        unlike = (share / (has_class.sum() - size)).astype(np.float32)
+        weights = np.where(classes[:, None] == classes, like[:, None], -unlike[:, None])
+        weights[:, ~has_class] = 0
+        np.fill_diagonal(weights, 0)
+        return weights
+
+
+def _n_pairs(classes: Int[np.ndarray, " region"]) -> int:
+    _, sizes = np.unique(classes[classes != NO_CLASS], return_counts=True)
+    if len(sizes) < 2 or sizes.max() < 2:
+        return 0
+    n_regions = sizes.sum()
+    n_singles = (sizes == 1).sum()
+    return int(n_regions * (n_regions - 1) - n_singles * (n_singles - 1)) // 2
