@@ -33,8 +33,16 @@ class Settings(Identity):
 class SiteInfo(TypedDict):
     stack: Literal["decoder", "tower"]
     row_shape: list[int]
+    other_shapes: NotRequired[dict[str, list[int]]]
+    """By layer, where that differs from `row_shape`."""
+    onto: NotRequired[str]
+    """What attention patterns were summed onto."""
     module: NotRequired[str]
     """Where a site that the user registered lies."""
+
+
+def row_shape(site: SiteInfo, layer: object) -> tuple[int, ...]:
+    return tuple(site.get("other_shapes", {}).get(str(layer), site["row_shape"]))
 
 
 class Run(TypedDict):
@@ -121,9 +129,9 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     """Its sites all have one width, and only "vision" is in the tower."""
     settings = fields["settings"]
     fields["settings"] = settings | {"pool": pool_of_format_1(settings["pool"], settings["tokens"])}
-    row_shape = [fields["info"]["width"]]
+    shape = [fields["info"]["width"]]
     sites = {
-        name: SiteInfo(stack="tower" if name == "vision" else "decoder", row_shape=row_shape)
+        name: SiteInfo(stack="tower" if name == "vision" else "decoder", row_shape=shape)
         for name in fields["settings"]["layers"]
     }
     return fields | {"sites": sites, "vocabulary": None, "info": fields["info"] | {"runs": []}}

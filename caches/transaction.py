@@ -17,7 +17,7 @@ from caches.reader import SIDE_FILE
 from caches.shards import Shard, shard_paths, write_shard
 
 WORK = ".interp"
-_DEPEND_ON_IDENTITY = ("rows", "tokens")
+DEPEND_ON_IDENTITY = ("rows", "tokens", "patterns")
 """The keys of the other kinds of shard are hashes of all that is in them."""
 
 
@@ -173,7 +173,7 @@ class Transaction:
         return inventory
 
     def _fits(self, shard: Shard, manifest: Manifest | None) -> bool:
-        if shard.kind not in _DEPEND_ON_IDENTITY:
+        if shard.kind not in DEPEND_ON_IDENTITY:
             return True
         if shard.identity is not None:
             return shard.identity == self.identity
@@ -186,7 +186,7 @@ class Transaction:
         shard = use.shard
         if use.is_whole or not self.overwrite:
             return shard.path
-        identity = self.identity if shard.kind in _DEPEND_ON_IDENTITY else None
+        identity = self.identity if shard.kind in DEPEND_ON_IDENTITY else None
         return write_shard(self.folder, shard.excerpt(use.keys, use.names), identity, self.scratch)
 
     def _write_atomically(self, name: str, content: bytes) -> None:
@@ -219,7 +219,7 @@ def recorded_identities(folder: Path) -> list[Identity | None]:
             shard = Shard(path)
         except CacheError:
             continue
-        if shard.kind in _DEPEND_ON_IDENTITY and shard.identity not in identities:
+        if shard.kind in DEPEND_ON_IDENTITY and shard.identity not in identities:
             identities.append(shard.identity)
     return identities
 

@@ -26,7 +26,10 @@ class Options(InputOptions, ModelOptions):
     layers: list[str] | None = None
     """Such as 0 8 16 final. By default all."""
     site: list[str] = field(default_factory=lambda: ["residual"])
-    """Any of residual, attention, mlp and vision, the tower's own layers."""
+    """Any of residual, attention, mlp, heads, neurons, router, queries, keys, values, pattern,
+    vision (the tower's own layers), or a module in a block, as mlp.up_proj.output."""
+    onto: Literal["regions", "spans"] | None = None
+    """Sum the attention patterns onto these before they are stored."""
     pool: Literal["mean", "mean-with-first", "last", "regions", "parts"] | None = None
     """Store the tokens' mean (without position 0, or with it), the last of them, or a row for each
     region or for each part of the span."""
@@ -66,6 +69,7 @@ def run(options: Options, command: str) -> None:
             layers=words(options.layers),
             site=words(options.site) or (),
             pool=options.pool,
+            onto=options.onto,
             out=options.out,
             overwrite=options.overwrite,
             workers=options.workers,

@@ -12,6 +12,7 @@ from .capturing.run import capture as capture
 from .errors import InputError as InputError
 from .examples import Example as Example
 from .inference.answers import answer_logprobs as answer_logprobs
+from .inference.attending import attention as attention
 from .inference.differences import logit_difference as logit_difference
 from .inference.generation import generate as generate
 from .inference.inspection import inspect as inspect

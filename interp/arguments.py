@@ -156,7 +156,13 @@ _COLUMN = list_of(list_of(WHOLE, "one", n=1), "a column, as from a tensor's nonz
 _ROW = list_of(list_of(WHOLE, "several"), "a row, as from np.where", n=1)
 _POSITIONS = WHOLE | list_of(WHOLE, "a list of them") | _COLUMN | _ROW
 _IDS = INDEX | list_of(INDEX, "a list of them")
-REGION_NUMBERS = _IDS.called("a region's number, or a list of them")
+_REGION = (INDEX | TEXT).called("a region's number or label")
+REGIONS = (
+    _REGION
+    | list_of(_REGION, "a list of those")
+    | Rule("a dict such as {'kind': 'bus'}", lambda v: v and dict_of(CLASS, "").accepts(v))
+)
+UNITS = Rule("a number, or a list of them", lambda v: v not in ([], ()) and _IDS.accepts(v))
 _LAYER = Rule(
     "one number from 0, or 'final'",
     lambda v: INDEX.accepts(v) or (isinstance(v, str) and (v.isdecimal() or v.lower() == "final")),
@@ -188,6 +194,7 @@ RULES = {
     "example": EXAMPLE,
     "examples": INPUTS,
     "folder": PATH,
+    "heads": UNITS,
     "id": ID,
     "label": TEXT.called("a label's name"),
     "layer": _LAYER,
@@ -199,6 +206,8 @@ RULES = {
     "model": of_class("Model", "what interp.load_model returns"),
     "move_start": SWITCH,
     "n_random": INDEX,
+    "neurons": UNITS,
+    "onto": one_of("regions", "spans"),
     "out": PATH,
     "over": TEXT | list_of(TEXT | INDEX, "a flat list of span names and region numbers"),
     "overwrite": SWITCH,
@@ -206,7 +215,7 @@ RULES = {
     "path": PATH,
     "pool": TEXT.called("a pool's name, such as 'mean'"),
     "progress": SWITCH,
-    "regions": REGION_NUMBERS,
+    "regions": REGIONS,
     "relative": SWITCH,
     "right": TEXT.called("a label's name"),
     "scale": NUMBER,

@@ -1,15 +1,16 @@
 """Edits to activations, for `capture`, `generate` and the scores of answers and tokens.
 
 Each acts at one layer of one site, by default the residual stream. It acts on `tokens` (a
-selection's name, or positions) or on `regions` (numbers of the example's regions: every visual
-token that touches one, in every view of the image).
+selection's name, or positions) or on `regions` (their numbers, or a label such as "bus": every
+visual token that touches one, in every view of the image). With `heads` or `neurons` it acts on
+those alone, by default at the site of that name. Its values are then for those, or for whole rows.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, lru_cache
-from math import prod
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 import torch
 import torch.nn.functional as F
@@ -19,106 +20,54 @@ from scipy.linalg import orth
 from torch import Tensor
 
 from caches import digest
-from interp.arguments import ARRAY, NUMBERS, RULES, Rule, checked, of_class
+from interp.arguments import ARRAY, NUMBERS, REGIONS, RULES, Rule, checked, of_class
+from interp.changes import Affine, Change, Cut
 from interp.errors import InputError
-from interp.layers import Layer, Regions, Tap, Tokens
+from interp.layers import PATTERN, Layer, Layers, Regions, Tap, Tokens, choose_layers
 
 if TYPE_CHECKING:
     from concept_erasure import LeaceEraser
 
-
-class Change(Protocol):
-    """What an edit does to the rows that it acts on."""
-
-    def __call__(
-        self, rows: Float[Tensor, "token *shape"], chosen: Int64[Tensor, " token"]
-    ) -> Float[Tensor, "token *shape"]:
-        """New rows, in float32. `chosen` says which of the edit's tokens these are."""
-
-    def n_tokens(self, row_shape: tuple[int, ...]) -> int | None:
-        """How many tokens it has values for, or None if it treats all alike.
-
-        It raises InputError if it cannot act on rows of this shape.
-        """
-
-    @property
-    def parameters(self) -> tuple[object, ...]:
-        """Tensors and JSON values, which differ whenever two changes have different effects."""
-
-
-@dataclass(frozen=True, eq=False)
-class Affine:
-    """h becomes keep * h + offset - left @ right @ h."""
-
-    keep: float
-    offset: Float[Tensor, "..."]
-    """A number, one row (which may be flattened), or a row for each chosen token."""
-    left: Float[Tensor, "width rank"] | None = None
-    right: Float[Tensor, "rank width"] | None = None
-    token_by_token: bool = False
-    """Whether a single row is that of one token, and does not serve for all."""
-
-    def __repr__(self) -> str:
-        if self.left is not None:
-            return "erase"
-        return "add" if self.keep else "replace"
-
-    def __call__(
-        self, rows: Float[Tensor, "token *shape"], chosen: Int64[Tensor, " token"]
-    ) -> Float[Tensor, "token *shape"]:
-        offset = self.offset
-        if offset.ndim and offset.numel() == rows.shape[1:].numel():
-            offset = offset.reshape(rows.shape[1:])
-        elif offset.ndim:
-            offset = offset[chosen]
-        edited = self.keep * rows + offset.to(rows)
-        if self.left is not None and self.right is not None:
-            removed = rows.flatten(1) @ self.right.T.to(rows) @ self.left.T.to(rows)
-            edited -= removed.view(rows.shape)
-        return edited
-
-    def n_tokens(self, row_shape: tuple[int, ...]) -> int | None:
-        if self.right is not None and self.right.shape[1] != prod(row_shape):
-            raise InputError(
-                f"An edit removes directions of width {self.right.shape[1]}, but a row there has "
-                f"the shape {list(row_shape)}."
-            )
-        if self.offset.shape in ((), row_shape, (prod(row_shape),)):
-            return 1 if self.token_by_token else None
-        if self.offset.shape[1:] == row_shape:
-            return len(self.offset)
-        raise InputError(
-            f"An edit has values of shape {list(self.offset.shape)}, but a row there has the "
-            f"shape {list(row_shape)}. Give one row, or one for each token."
-        )
-
-    @property
-    def parameters(self) -> tuple[object, ...]:
-        return self.keep, self.offset, self.left, self.right
+Units = int | Sequence[int] | None
+"""Numbers of heads or of neurons."""
+_MAX_LAYERS = 1000
 
 
 @dataclass(frozen=True, eq=False)
 class Edit:
     """A change, and where it acts."""
 
-    change: Change
+    change: Change | Cut
     _: KW_ONLY
-    layer: Layer | Literal["all"]
+    layer: Layer | Literal["all"] | tuple[Layer, ...]
     site: str = "residual"
     tokens: Tokens = "all"
     regions: Regions = None
+    heads: Sequence[int] | None = None
+    neurons: Sequence[int] | None = None
     rotation_seed: int | None = None
     """If set, the change is rotated at random, which keeps its size and loses its direction."""
 
     def __repr__(self) -> str:
         kind = f"{self.change!r}" if self.rotation_seed is None else f"random like {self.change!r}"
         where = f"tokens={self.tokens!r}" if self.regions is None else f"regions={self.regions!r}"
+        if self.units is not None:
+            where += f", {'heads' if self.heads else 'neurons'}={self.units}"
         return f"Edit({kind}, site={self.site!r}, layer={self.layer!r}, {where})"
 
     @property
     def tap(self) -> Tap:
-        assert self.layer != "all"
+        assert self.layer != "all" and not isinstance(self.layer, tuple)
         return Tap(self.site, self.layer)
+
+    @property
+    def units(self) -> Sequence[int] | None:
+        """Its heads or neurons: what it acts on along the first axis of a row."""
+        return self.heads or self.neurons
+
+    @property
+    def in_tower(self) -> bool:
+        return self.site == "vision"
 
     @property
     def selection(self) -> str | None:
@@ -139,23 +88,55 @@ class Edit:
     def _by_layer(self) -> dict[Layer, "Edit"]:
         return {}
 
+    def n_tokens(self, row_shape: tuple[int, ...]) -> int | None:
+        """How many tokens it has values for, or None. It refuses rows that it does not fit."""
+        if self.units is not None:
+            name = "heads" if self.heads else "neurons"
+            if (len(row_shape) > 1 or isinstance(self.change, Cut)) != bool(self.heads):
+                raise InputError(f"The site {self.site!r} has no {name}. Use the site {name!r}.")
+            if max(self.units) >= row_shape[0]:
+                raise InputError(f"{self.tap} has {row_shape[0]} {name}, so not {max(self.units)}.")
+        if isinstance(self.change, Cut):
+            return None
+        if self.units is None or self._fits(row_shape):
+            return self.change.n_tokens(row_shape)
+        return self.change.n_tokens((len(self.units), *row_shape[1:]))
+
+    def _fits(self, row_shape: tuple[int, ...]) -> bool:
+        """Whether its values are for whole rows, rather than for its units alone."""
+        assert not isinstance(self.change, Cut)
+        with suppress(InputError):
+            self.change.n_tokens(row_shape)
+            return True
+        return False
+
     def apply(
         self, rows: Float[Tensor, "token *shape"], chosen: Int64[Tensor, " token"]
     ) -> Float[Tensor, "token *shape"]:
         """The edited rows. `chosen` says which of the edit's tokens these are."""
-        before = rows.float()
-        after = self.change(before, chosen)
+        assert not isinstance(self.change, Cut)
+        units = slice(None) if self.units is None else list(self.units)
+        before = rows[:, units].float()
+        if self.units is not None and self._fits(rows.shape[1:]):
+            after = self.change(rows.float(), chosen)[:, units]
+        else:
+            after = self.change(before, chosen)
         if self.rotation_seed is not None:
             step = (after - before).flatten(1)
             rotation = _rotation(step.shape[1], self.rotation_seed, step.device)
             after = before + (step @ rotation).view(before.shape)
-        return after.to(rows.dtype)
+        if self.units is None:
+            return after.to(rows.dtype)
+        edited = rows.clone()
+        edited[:, units] = after.to(rows.dtype)
+        return edited
 
     @cached_property
     def effect(self) -> str:
         """A hash of what it does, apart from the tokens. Stored rows are identified by it."""
         place = self.layer if self.site == "residual" else str(self.tap)
-        return digest(place, *self.change.parameters, self.rotation_seed)
+        units = [] if self.units is None else [list(self.units)]
+        return digest(place, *self.change.parameters, self.rotation_seed, *units)
 
 
 Edits = Edit | Sequence[Edit] | Mapping[str, Edit | Sequence[Edit]] | None
@@ -167,13 +148,15 @@ def add(
     vector: ArrayLike | Tensor,
     *,
     layer: Layer,
-    site: str = "residual",
+    site: str | None = None,
     tokens: Tokens = "all",
     regions: Regions = None,
+    heads: Units = None,
+    neurons: Units = None,
 ) -> Edit:
     """Steer: add a head's direction, say, or a difference of class means."""
     change = Affine(keep=1.0, offset=_offset(vector))
-    return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
+    return _edit(change, layer, site, tokens, regions, heads, neurons)
 
 
 @checked(values=NUMBERS)
@@ -181,27 +164,31 @@ def patch(
     values: ArrayLike | Tensor,
     *,
     layer: Layer,
-    site: str = "residual",
+    site: str | None = None,
     tokens: Tokens = "all",
     regions: Regions = None,
+    heads: Units = None,
+    neurons: Units = None,
 ) -> Edit:
     """Put `values`, a row for each chosen token, in their place. `activations` reads them."""
     change = Affine(keep=0.0, offset=_offset(values), token_by_token=True)
-    return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
+    return _edit(change, layer, site, tokens, regions, heads, neurons)
 
 
 @checked(value=NUMBERS)
 def ablate(
     *,
     layer: Layer,
-    site: str = "residual",
+    site: str | None = None,
     tokens: Tokens = "all",
     regions: Regions = None,
+    heads: Units = None,
+    neurons: Units = None,
     value: ArrayLike | Tensor = 0.0,
 ) -> Edit:
     """Set the chosen tokens to zero, or to one row such as a mean."""
     change = Affine(keep=0.0, offset=_offset(value))
-    return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
+    return _edit(change, layer, site, tokens, regions, heads, neurons)
 
 
 @checked(eraser=of_class("LeaceEraser", "a LeaceEraser, as from fit_eraser"))
@@ -212,19 +199,21 @@ def erase(
     site: str | None = None,
     tokens: Tokens = "all",
     regions: Regions = None,
+    heads: Units = None,
+    neurons: Units = None,
 ) -> Edit:
     """Apply a `concept_erasure.LeaceEraser`, such as the one from `fit_eraser`.
 
     `site` is by default the one that it was fitted on.
     """
-    site = site or getattr(eraser, "site", None) or "residual"
+    site = site or getattr(eraser, "site", None)
     left = eraser.proj_left
     right = eraser.proj_right
     mean_part = 0.0 if eraser.bias is None else left @ (right @ eraser.bias)
     change = Affine(
         keep=1.0, offset=_offset(mean_part), left=finite_tensor(left), right=finite_tensor(right)
     )
-    return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
+    return _edit(change, layer, site, tokens, regions, heads, neurons)
 
 
 @checked(direction=ARRAY, layer=RULES["layer"] | Rule("'all'", lambda value: value == "all"))
@@ -232,9 +221,11 @@ def project_out(
     direction: ArrayLike | Tensor,
     *,
     layer: Layer | Literal["all"] = "all",
-    site: str = "residual",
+    site: str | None = None,
     tokens: Tokens = "all",
     regions: Regions = None,
+    heads: Units = None,
+    neurons: Units = None,
 ) -> Edit:
     """Remove each row's component along a direction [width], or along several [n, width].
 
@@ -246,12 +237,58 @@ def project_out(
     units = F.normalize(directions.double(), dim=1).numpy()
     basis = finite_tensor(orth(units.T, rcond=1e-5)).contiguous()
     change = Affine(keep=1.0, offset=_offset(0.0), left=basis, right=basis.T.contiguous())
-    return Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
+    return _edit(change, layer, site, tokens, regions, heads, neurons)
+
+
+@checked(query=RULES["tokens"], key=RULES["tokens"], query_regions=REGIONS, key_regions=REGIONS)
+def block_attention(
+    *,
+    query: Tokens = "all",
+    key: Tokens | None = None,
+    layers: Layers = None,
+    heads: Units = None,
+    query_regions: Regions = None,
+    key_regions: Regions = None,
+) -> Edit:
+    """Cut the tokens `query` off from the tokens `key`, or from those that touch `key_regions`.
+
+    By default it acts in every head of every layer that has softmax attention. A query that is
+    left with no key gets an output of zero.
+    """
+    if (key is None) == (key_regions is None):
+        raise InputError("Say what is not to be attended to, as either key or key_regions.")
+    chosen = () if layers is None else tuple(choose_layers(layers, range(_MAX_LAYERS)))
+    change = Cut(None, "all" if key is None else key, key_regions)
+    return _edit(change, chosen or "all", PATTERN, query, query_regions, heads, None)
+
+
+def _edit(
+    change: Change | Cut,
+    layer: Layer | Literal["all"] | tuple[Layer, ...],
+    site: str | None,
+    tokens: Tokens,
+    regions: Regions,
+    heads: Units,
+    neurons: Units,
+) -> Edit:
+    if heads is not None and neurons is not None:
+        raise InputError("An edit acts on heads or on neurons. Make one for each.")
+    site = site or ("heads" if heads is not None else "residual" if neurons is None else "neurons")
+    if site == PATTERN and not isinstance(change, Cut):
+        raise InputError("The site 'pattern' is edited with block_attention.")
+    edit = Edit(change, layer=layer, site=site, tokens=tokens, regions=regions)
+    return replace(edit, heads=_distinct(heads), neurons=_distinct(neurons))
+
+
+def _distinct(units: Units) -> list[int] | None:
+    return None if units is None else [units] if isinstance(units, int) else [*dict.fromkeys(units)]
 
 
 @checked()
 def random_like(edit: Edit, *, seed: int = 0) -> Edit:
     """A control that moves each token exactly as far as `edit` would, in a random direction."""
+    if isinstance(edit.change, Cut):
+        raise InputError("This edit has no direction. As a control, block as many other keys.")
     return replace(edit, rotation_seed=seed)
 
 

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, SupportsIndex
 
 from interp.errors import InputError
@@ -12,8 +12,8 @@ Layers = int | str | Iterable[int | str] | None
 """One layer or several, as numbers, their digits or "final". None is all that there are."""
 Tokens = str | int | Sequence[int] | slice
 """A selection such as "last", a span's name, positions, or a slice, which may be text: "1:"."""
-Regions = int | Sequence[int] | None
-"""Numbers of an example's regions."""
+Regions = int | str | Sequence[int | str] | Mapping[str, str | int | float] | None
+"""Numbers of an example's regions, values of their labels, or labels with the values to have."""
 StackName = Literal["decoder", "tower"]
 """A stack of blocks. A row of the decoder is a token, and one of the vision tower a patch."""
 
@@ -30,6 +30,8 @@ class Tap(NamedTuple):
 
 FINAL = Tap("residual", "final")
 """All that the vocabulary head needs."""
+PATTERN = "pattern"
+"""The site of attention's weights. A row has one for each head and key, so its length varies."""
 
 
 def as_slice(tokens: Tokens) -> slice | None:

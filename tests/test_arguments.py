@@ -22,12 +22,19 @@ WRONG_FOR = {
     "vectors labels": [TENSOR, {1: "up"}],
     "temperature top_p": [-1, "0.7"],
     "scales explained": [2, ["2"]],
-    "method reference metric": ["typo", 5],
+    "method reference metric onto": ["typo", 5],
     "cache caches other calibration run fitted_on": [TENSOR, [1, 2]],
     "layer": ["last", 1.5, [1, 2], -1],
     "layers": ["all", [1.5], slice(0, 2)],
-    "tokens steer_tokens": [1.5, [[0, 1], [2, 3]], ["last"], [True, False], slice(None, None, -1)],
-    "regions": ["bus", [0.5, "a"]],
+    "tokens steer_tokens query key": [
+        1.5,
+        [[0, 1], [2, 3]],
+        ["last"],
+        [True, False],
+        slice(None, None, -1),
+    ],
+    "regions query_regions key_regions": [0.5, [0.5, "a"], {}],
+    "heads neurons": [[], -1, "9", [0.5]],
     "over": [[[0, 1]], 0.5],
     "answers": [{"A", "B"}, [], ["A", ""], ["A", 1.5]],
     "id": [1.5, ["0"]],
@@ -61,7 +68,15 @@ FUNCTIONS = [
     "Predictor",
     *(
         f"edits.{name}"
-        for name in ("add", "patch", "ablate", "erase", "project_out", "random_like")
+        for name in (
+            "add",
+            "patch",
+            "ablate",
+            "erase",
+            "project_out",
+            "random_like",
+            "block_attention",
+        )
     ),
     *(f"figures.{name}" for name in interp.figures.__all__ if name != "five_layers"),
     "geometry.area_weights",
@@ -73,7 +88,7 @@ FUNCTIONS = [
     "EarlyExit.load",
 ]
 METHODS = {
-    "Cache": "add_labels at batches example image read read_layer region_boxes regions row_spec select split "
+    "Cache": "add_labels at attention keys shape_at batches example image read read_layer region_boxes regions row_spec select split "
     "table token_boxes vectors",
     "Head": "predict direction save outputs score",
     "EarlyExit": "save evaluate",

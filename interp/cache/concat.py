@@ -13,6 +13,7 @@ from pathlib import Path
 from caches import Manifest, Store, Transaction
 from caches.manifest import SHARDS, Run, Settings, differences
 from caches.shards import Shard, write_shard
+from caches.transaction import DEPEND_ON_IDENTITY
 from interp.arguments import CACHE, checked, dict_of, list_of
 from interp.cache.reading import Cache
 from interp.cache.records import Record
@@ -94,18 +95,7 @@ def _copy(
 ) -> None:
     """Only what its examples use. It adds what it copies to `needs`."""
     taps = {f"{site}/{layer}" for site in layers for layer in layers[site]}
-    wanted = {
-        key
-        for r in cache.examples
-        for key in (
-            r.rows,
-            r.patches,
-            r.regions,
-            r.weights,
-            r.patch_weights,
-            *(i["key"] for i in r.images),
-        )
-    }
+    wanted = {key for record in cache.examples for key in record.entry_keys}
     for name in cache.store.manifest.shards:
         shard = Shard(cache.folder / SHARDS / name)
         names = frozenset(name for name in shard.names if "/" not in name or name in taps)
@@ -113,7 +103,7 @@ def _copy(
             key for key in shard.entries if key in wanted and not names <= needs.get(key, set())
         ]
         if keys:
-            identity = transaction.identity if shard.kind in ("rows", "tokens") else None
+            identity = transaction.identity if shard.kind in DEPEND_ON_IDENTITY else None
             write_shard(
                 transaction.folder, shard.excerpt(keys, names), identity, transaction.scratch
             )

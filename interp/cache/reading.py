@@ -18,6 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from caches import CacheError, Store, digest
+from caches.manifest import row_shape
 from interp.arguments import (
     CACHE_OR_FOLDER,
     COUNT,
@@ -36,12 +37,14 @@ from interp.cache.added_labels import AddedLabels, read_added, store_added
 from interp.cache.batches import Rows, shuffled_batches
 from interp.cache.groups import joined_groups
 from interp.cache.new_labels import new_labels
+from interp.cache.patterns import StoredPatterns
 from interp.cache.records import Record, parse_record
-from interp.cache.stored_rows import StoredRows
+from interp.cache.stored_rows import BOX, StoredRows
 from interp.cache.transformer_lens import activation_cache
 from interp.errors import InputError, listed
 from interp.geometry import Boxes
-from interp.layers import Layer, StackName, Tap, choose_layers, describe
+from interp.layers import PATTERN, Layer, StackName, Tap, choose_layers, describe
+from interp.rows.attended import Onto
 from interp.rows.identity import RowIds
 from interp.rows.pooling import Pooling
 from interp.rows.spec import RowSpec
@@ -132,12 +135,20 @@ class Cache:
     @property
     def row_shape(self) -> tuple[int, ...]:
         """The shape of one row at this site: (d_model,) for the residual stream."""
-        return tuple(self.store.manifest.sites[self.site]["row_shape"])
+        shapes = {self.shape_at(layer) for layer in self.layers}
+        if len(shapes) > 1:
+            raise InputError(f"The rows of {self.site!r} differ by layer. Use shape_at(layer).")
+        return shapes.pop()
 
-    @property
+    @checked()
+    def shape_at(self, layer: Layer) -> tuple[int, ...]:
+        """The same at one layer. It can differ, as Qwen3.5's two kinds of heads do."""
+        return row_shape(self.store.manifest.sites[self.site], self._tap(layer).layer)
+
+    @cached_property
     def width(self) -> int:
-        """The number of values in one row."""
-        return prod(self.row_shape)
+        """The number of values in one row, at the widest layer."""
+        return max(prod(self.shape_at(layer)) for layer in self.layers)
 
     @property
     def stack(self) -> StackName:
@@ -295,6 +306,25 @@ class Cache:
         return self.select([id]).at(site).vectors(layer, pool="regions")
 
     @checked()
+    def attention(
+        self, id: str, layer: Layer, *, onto: Onto | None = None
+    ) -> Float[Tensor, "token head key"]:
+        """How much each stored token attends to each of `keys(id)`, or to each region or span."""
+        pattern = self.patterns(id).read(self.at(PATTERN)._tap(layer).layer, onto)
+        return pattern[..., :-1] if onto else pattern
+
+    @checked()
+    def keys(self, id: str) -> pd.DataFrame:
+        """The tokens that an example's patterns are over, with their texts and boxes."""
+        tokens = self.patterns(id).attended.tokens
+        table = pd.DataFrame({name: x for name, x in vars(tokens).items() if name != "box"})
+        table.insert(2, "token_text", table["token_id"].map(self.store.vocabulary))
+        return table.assign(**dict(zip(BOX, tokens.box.T, strict=True)))
+
+    def patterns(self, id: str) -> StoredPatterns:
+        return StoredPatterns(self.store, self.at(PATTERN).example(id))
+
+    @checked()
     def token_boxes(self, id: str) -> Boxes:
         """The boxes of the visual tokens among the example's rows."""
         images = self.example(id).images
@@ -331,6 +361,10 @@ class Cache:
     @checked()
     def vectors(self, layer: Layer, *, pool: str | None = None) -> Float[Tensor, "row *shape"]:
         """A whole layer."""
+        if self.site == PATTERN:
+            raise InputError(
+                "Patterns differ in length. Read each with cache.attention(id, layer)."
+            )
         return self._rows.vectors(self._tap(layer), pool)
 
     @checked()
@@ -358,7 +392,7 @@ class Cache:
 
     @property
     def has_region_vectors(self) -> bool:
-        return self._rows.has_region_vectors
+        return self.site != PATTERN and self._rows.has_region_vectors
 
     def pooling(self, pool: str | None) -> Pooling | None:
         """Which stored rows make each row of `vectors`. None if they are the same."""
@@ -376,7 +410,11 @@ class Cache:
                 "An ActivationCache holds a decoder's layers, with equally many rows for each "
                 "example. Use cache.select([id]).to_transformer_lens() for one at a time."
             )
-        sites = [part for part in map(self.at, self.sites) if part.stack == "decoder"]
+        sites = [
+            part
+            for part in map(self.at, self.sites)
+            if part.stack == "decoder" and part.site != PATTERN
+        ]
         activations = {
             Tap(part.site, layer): part.vectors(layer).unflatten(0, (len(self), -1))
             for part in sites

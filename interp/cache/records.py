@@ -9,7 +9,15 @@ from caches import Manifest, digest
 from interp.examples import Reply
 from interp.layers import StackName
 
-_LEFT_OUT_IF_EMPTY = ("token_labels", "images", "regions", "weights", "patches", "patch_weights")
+_LEFT_OUT_IF_EMPTY = (
+    "attended",
+    "token_labels",
+    "images",
+    "regions",
+    "weights",
+    "patches",
+    "patch_weights",
+)
 
 
 class Message(TypedDict):
@@ -24,6 +32,16 @@ class ImageRecord(TypedDict):
     """(width, height)"""
     tiles: Sequence[Sequence[float]]
     """The boxes that the vision tower sees one by one. Empty if the geometry is unknown."""
+
+
+class AttendedRecord(TypedDict):
+    """What the keys of its attention patterns stand for."""
+
+    tokens: str
+    coverage: str | None
+    """The keys of two entries: its tokens, and the share of each that each region covers."""
+    spans: Mapping[str, Sequence[Sequence[int]]]
+    """For each span, its stretches of positions as (start, stop)."""
 
 
 class StackKeys(NamedTuple):
@@ -53,6 +71,15 @@ class Record:
     weights: str | None = field(default=None, repr=False)
     patches: str | None = field(default=None, repr=False)
     patch_weights: str | None = field(default=None, repr=False)
+    attended: AttendedRecord | None = field(default=None, repr=False)
+
+    @property
+    def entry_keys(self) -> set[str]:
+        keys = [self.rows, self.patches, self.regions, self.weights, self.patch_weights]
+        keys += [image["key"] for image in self.images]
+        if self.attended:
+            keys += [self.attended["tokens"], self.attended["coverage"]]
+        return set(filter(None, keys))
 
     @property
     def is_edited(self) -> bool:

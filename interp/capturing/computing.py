@@ -9,11 +9,11 @@ from caches import Block
 from interp.capturing.jobs import Job
 from interp.encoding.encoder import Encoder
 from interp.errors import InputError
-from interp.layers import Tap
+from interp.layers import PATTERN, Tap
 from interp.models.hardware import dtype_name
 from interp.rows.info import ROW_ID, as_tensors
 from interp.rows.pooling import Pooling
-from interp.tracing.activations import Activations
+from interp.tracing.activations import Activations, with_n_keys
 
 
 def compute(encoder: Encoder, jobs: Sequence[Job], taps: Sequence[Tap]) -> Iterator[Block]:
@@ -29,7 +29,31 @@ def compute(encoder: Encoder, jobs: Sequence[Job], taps: Sequence[Tap]) -> Itera
         if poolings := [job.pooled.pooling for job in done if job.pooled]:
             pooling = Pooling.joined(poolings)
             rows = {tap: pooling(values).to(values.dtype) for tap, values in rows.items()}
-        yield _block("rows", encoder, done, *_to_host(rows, done))
+        patterns = {tap: values for tap, values in rows.items() if tap.site == PATTERN}
+        if others := {tap: values for tap, values in rows.items() if tap not in patterns}:
+            yield _block("rows", encoder, done, *_to_host(others, done, [j.n_rows for j in done]))
+        else:
+            yield _block("tokens", encoder, done, {}, lambda: None)
+        if patterns:
+            yield _pattern_block(done, patterns)
+
+
+def _pattern_block(jobs: Sequence[Job], patterns: Activations) -> Block:
+    """A job's entry has a line for each of its rows and keys, with a weight for each head."""
+    n_heads = [values.shape[1] for values in patterns.values()]
+    of_all_layers = torch.cat(list(patterns.values()), dim=1)
+    lines = []
+    for job, pattern in zip(jobs, of_all_layers.split([j.n_rows for j in jobs]), strict=True):
+        assert job.attended
+        pattern = with_n_keys(pattern, len(job.attended.tokens))
+        if job.onto is not None:
+            pattern = pattern @ job.onto.T.to(pattern)
+        lines.append(pattern.transpose(1, 2).flatten(0, 1))
+    lengths = [len(of_job) for of_job in lines]
+    by_layer = dict(zip(patterns, torch.cat(lines).split(n_heads, dim=1), strict=True))
+    on_host, ready = _to_host(by_layer, jobs, lengths)
+    tensors = {str(tap): values for tap, values in on_host.items()}
+    return Block("patterns", [job.key for job in jobs], lengths, tensors, ready)
 
 
 def _block(
@@ -41,7 +65,9 @@ def _block(
     return Block(kind, [job.key for job in jobs], [job.n_rows for job in jobs], tensors, ready)
 
 
-def _to_host(rows: Activations, jobs: Sequence[Job]) -> tuple[Activations, Callable[[], None]]:
+def _to_host(
+    rows: Activations, jobs: Sequence[Job], lengths: Sequence[int]
+) -> tuple[Activations, Callable[[], None]]:
     """Start the copy off the device. The function waits for it, and refuses what is not finite."""
     first = next(iter(rows.values()))
     # NaN and infinity both survive a minimum or a maximum, which is one pass and no copy.
@@ -54,14 +80,14 @@ def _to_host(rows: Activations, jobs: Sequence[Job]) -> tuple[Activations, Calla
         if copied:
             copied.synchronize()
         if not extremes.isfinite().all():
-            raise _not_finite(on_host, jobs)
+            raise _not_finite(on_host, jobs, lengths)
 
     return on_host, ready
 
 
-def _not_finite(rows: Activations, jobs: Sequence[Job]) -> InputError:
+def _not_finite(rows: Activations, jobs: Sequence[Job], lengths: Sequence[int]) -> InputError:
     is_finite = torch.stack([values.flatten(1).isfinite().all(1) for values in rows.values()])
-    by_job = is_finite.all(0).split([job.n_rows for job in jobs])
+    by_job = is_finite.all(0).split(lengths)
     job = next(job for job, finite in zip(jobs, by_job, strict=True) if not finite.all())
     return InputError(
         f"{job.request.prompt.example.title}: its activations are not finite in "

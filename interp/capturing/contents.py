@@ -2,19 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
+from typing import cast
 
 from caches import CacheError, Inventory, Manifest, Needs
-from caches.manifest import SiteInfo
+from caches.manifest import SiteInfo, row_shape
+from interp.capturing.jobs import Selection
 from interp.capturing.survey import Survey
-from interp.layers import Layer, StackName, Tap, by_depth
+from interp.errors import InputError
+from interp.layers import PATTERN, Layer, StackName, Tap, by_depth
 from interp.models.architecture import Architecture
 from interp.models.sites import BUILT_IN, SITES
+from interp.rows.attended import Onto
 from interp.rows.info import INFO_TENSORS
 
 _INFO_BYTES = 49
 """Of one row."""
+_WEIGHT_BYTES = 4
+"""Patterns are stored in float32."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,23 @@ class Contents:
     sites: dict[str, SiteInfo]
 
     @classmethod
-    def of(cls, architecture: Architecture, layers: Mapping[str, list[Layer]]) -> "Contents":
+    def of(
+        cls, architecture: Architecture, layers: Mapping[str, list[Layer]], onto: Onto | None = None
+    ) -> "Contents":
         sites = {}
         for name in layers:
             site = architecture.site(name)
-            sites[name] = SiteInfo(stack=site.stack, row_shape=list(architecture.row_shape(name)))
+            shapes = architecture.row_shapes(name)
+            first = next(iter(shapes.values()))
+            sites[name] = SiteInfo(stack=site.stack, row_shape=list(first))
+            if others := {str(k): list(shape) for k, shape in shapes.items() if shape != first}:
+                sites[name]["other_shapes"] = others
             if name not in BUILT_IN:
                 sites[name]["module"] = site.description
+        if onto and PATTERN not in sites:
+            raise InputError("onto sums attention patterns, so it needs the site 'pattern'.")
+        if onto:
+            sites[PATTERN]["onto"] = onto
         return cls(dict(layers), sites)
 
     @classmethod
@@ -51,12 +67,25 @@ class Contents:
     def stacks(self) -> set[StackName]:
         return {site["stack"] for site in self.sites.values()}
 
+    def fitted(self, selection: Selection) -> Selection:
+        """The selection, with what these patterns need of it."""
+        if PATTERN not in self.sites:
+            return selection
+        site = self.sites[PATTERN]
+        n_heads = sum(row_shape(site, layer)[0] for layer in self.layers[PATTERN])
+        return replace(selection, onto=cast(Onto | None, site.get("onto")), n_pattern_heads=n_heads)
+
     def taps(self, stack: StackName) -> list[Tap]:
         in_stack = [name for name, site in self.sites.items() if site["stack"] == stack]
         return [Tap(name, layer) for name in in_stack for layer in self.layers[name]]
 
     def together_with(self, other: "Contents") -> "Contents":
         for name in self.sites.keys() & other.sites.keys():
+            if self.sites[name].get("onto") != other.sites[name].get("onto"):
+                raise CacheError(
+                    f"The cache's patterns have onto={self.sites[name].get('onto')!r}. Give the "
+                    "same, or choose another folder."
+                )
             if self.sites[name] != other.sites[name]:
                 raise CacheError(
                     f"The cache's site {name!r} is {self.sites[name]}, but the site of that name "
@@ -77,10 +106,11 @@ class Contents:
         for stack in self.stacks:
             keys = (key for key, entry in survey.entries.items() if entry.stack == stack)
             complete = frozenset.intersection(*{inventory.held(key) for key in keys})
-            for name in (name for name, site in SITES.items() if site.stack == stack):
-                held = [k for k in architecture.layers(name) if str(Tap(name, k)) in complete]
-                if held:
-                    layers[name] = held
+            for name in sorted({tensor.partition("/")[0] for tensor in complete if "/" in tensor}):
+                # Patterns need records of their keys, and a registered site may be unknown now.
+                if name != PATTERN and (name in SITES or name.endswith((".input", ".output"))):
+                    held = (k for k in architecture.layers(name) if str(Tap(name, k)) in complete)
+                    layers[name] = list(held)
         return self.together_with(Contents.of(architecture, layers))
 
     def needs(self, survey: Survey) -> Needs:
@@ -102,9 +132,11 @@ class Contents:
         ]
 
     def n_bytes(self, task: Task, survey: Survey, value_bytes: int) -> int:
-        n_values = sum(prod(self.sites[tap.site]["row_shape"]) for tap in task.taps)
-        n_rows = sum(survey.entries[key].n_rows for key in task.keys)
-        return n_rows * (n_values * value_bytes + _INFO_BYTES)
+        entries = [survey.entries[key] for key in task.keys]
+        sizes = {tap: prod(row_shape(self.sites[tap.site], tap.layer)) for tap in task.taps}
+        n_heads = sum(size for tap, size in sizes.items() if tap.site == PATTERN)
+        row_bytes = (sum(sizes.values()) - n_heads) * value_bytes + _INFO_BYTES
+        return sum(e.n_rows * (row_bytes + _WEIGHT_BYTES * n_heads * e.n_keys) for e in entries)
 
     def _tensor_names(self, stack: StackName) -> frozenset[str]:
         return frozenset([*INFO_TENSORS, *map(str, self.taps(stack))])

@@ -104,7 +104,8 @@ def fill(
         try:
             for block in compute(encoder, jobs, window.taps):
                 writer.add(block)
-                yield len(block.keys)
+                if block.kind != "patterns":  # their entries' rows come as well
+                    yield len(block.keys)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise

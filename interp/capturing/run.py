@@ -35,6 +35,7 @@ from interp.inputs import Inputs, read_examples
 from interp.layers import Layers, Tokens, by_depth
 from interp.models.hardware import dtype_name
 from interp.models.model import Model
+from interp.rows.attended import Onto
 
 log = logging.getLogger("interp")
 
@@ -58,6 +59,7 @@ def capture(
     layers: Layers = None,
     site: str | Sequence[str] = "residual",
     pool: str | None = None,
+    onto: Onto | None = None,
     edits: Edits = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -73,6 +75,7 @@ def capture(
     slice; by default "image" if every example has one, and else "last". `layers=None` is every
     layer. `pool` stores the tokens' "mean" (without position 0, unlike "mean-with-first"), the
     "last" of them, one row for each of the "regions", or one for each of a span's "parts".
+    `onto` sums the site "pattern" onto "regions" or "spans" before it is stored.
     With `progress` it first prints how it has read the examples.
 
     Calling again resumes, and computes only the examples, layers and sites that were added. The
@@ -103,7 +106,8 @@ def capture(
         encoder = Encoder(model)
 
         # Examples are checked before the weights are identified, which may mean a download.
-        asked = Contents.of(model.architecture, wanted)
+        asked = Contents.of(model.architecture, wanted, onto)
+        selection = asked.fitted(selection)
         survey = survey_examples(encoder, selection, asked.stacks, given, progress=progress)
         if progress:
             tqdm.write(summary(encoder, selection, survey), file=sys.stderr)
@@ -111,7 +115,8 @@ def capture(
         identity = Identity(**model.settings(), tokens=selection.tokens, pool=selection.pool)
         previous = previous_cache(folder, identity)
         contents = _with_kept_layers(asked, previous, survey, overwrite=overwrite)
-        if contents.stacks != asked.stacks:
+        if (contents.stacks, contents.fitted(selection)) != (asked.stacks, selection):
+            selection = contents.fitted(selection)
             survey = survey_examples(encoder, selection, contents.stacks, given, progress=progress)
 
         def fill(destination: Destination, tasks: Sequence[Task]) -> Progress:
@@ -212,6 +217,7 @@ def _call(model: Model, examples: Sequence[Example], selection: Selection, asked
         f"layers={layers!r}",
         f"site={list(asked.layers)!r}",
         f"pool={selection.pool!r}",
+        *([f"onto={selection.onto!r}"] if selection.onto else []),
         f"edits={describe_edits(selection.edits)}",
     ]
     return f"interp.capture({', '.join(arguments)})"

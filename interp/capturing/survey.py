@@ -4,17 +4,18 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from caches import Block, digest
-from interp.cache.records import ImageRecord, Message, Record, StackKeys
+from interp.cache.records import AttendedRecord, ImageRecord, Message, Record, StackKeys
 from interp.capturing.groups import group_of, pixels_hash, stored_messages
 from interp.capturing.jobs import Job, Selection, make_job
 from interp.encoding.encoder import Encoder
 from interp.encoding.pictures import Picture
-from interp.encoding.prompts import Prompt
+from interp.encoding.prompts import Positions, Prompt
 from interp.encoding.regions import regions_of
 from interp.encoding.rendering import rendering_of
 from interp.encoding.token_labels import row_labels
@@ -22,6 +23,7 @@ from interp.errors import about
 from interp.examples import Example
 from interp.images import preview
 from interp.layers import StackName
+from interp.rows.info import as_tensors
 from interp.rows.pooling import Pooling
 from interp.rows.spec import Rendering
 from interp.text import Json
@@ -40,6 +42,8 @@ class Entry:
     stack: StackName
     n_rows: int
     n_tokens: int
+    n_keys: int = 0
+    """Of a stored row of its patterns."""
 
 
 class Survey:
@@ -51,10 +55,10 @@ class Survey:
         self.jobs: dict[str, Job] = {}
         """The first ones, so that a small run tokenizes once. A large one does so again."""
         self.region_blocks: dict[str, Block] = {}
-        """Each distinct set of boxes, and of area weights."""
+        """Each distinct set of boxes, of area weights, and of attention's keys."""
         self.pictures: dict[str, Picture] = {}
         self.token_ids: set[int] = set()
-        """Those that are stored as rows of their own."""
+        """Those that are stored as rows of their own, or as keys."""
         self.first_prompt: Prompt | None = None
         self.n_chosen: set[int] = set()
         """How many tokens examples have among those that are chosen."""
@@ -95,7 +99,8 @@ class Survey:
     def add(self, request: Request) -> None:
         prompt = request.prompt
         example = prompt.example
-        keys = {stack: self._add_entry(request, stack) for stack in self.stacks}
+        jobs = {s: make_job(self._encoder, self._selection, request, s) for s in self.stacks}
+        keys = {stack: self._add_entry(job) for stack, job in jobs.items()}
         decoder = keys.get("decoder", StackKeys(None, None))
         tower = keys.get("tower", StackKeys(None, None))
         self.pictures.update({picture.digest: picture for picture in prompt.pictures})
@@ -120,6 +125,7 @@ class Survey:
             weights=decoder.weights,
             patches=tower.rows,
             patch_weights=tower.weights,
+            attended=self._add_attended(jobs["decoder"]) if "decoder" in jobs else None,
         )
         self.records.append(record)
 
@@ -145,11 +151,14 @@ class Survey:
                 pool=selection.pool,
             )
 
-    def _add_entry(self, request: Request, stack: StackName) -> StackKeys:
+    def _add_entry(self, job: Job) -> StackKeys:
+        request = job.request
         prompt = request.prompt
-        job = make_job(self._encoder, self._selection, request, stack)
+        stack = job.stack
         if job.key not in self.entries:
-            self.entries[job.key] = Entry(prompt.example, stack, job.n_rows, len(prompt.ids))
+            self.entries[job.key] = Entry(
+                prompt.example, stack, job.n_rows, len(prompt.ids), job.n_keys
+            )
             self._n_tokens += len(prompt.ids)
             if self._n_tokens <= _KEPT_TOKENS:
                 self.jobs[job.key] = job
@@ -174,6 +183,23 @@ class Survey:
                 terms["area"] = (shapes > 0).sum((1, 2)).float()[pooling.target]
             self._weights_keys[pooling] = self._add_block("weights", **terms)
         return self._weights_keys[pooling]
+
+    def _add_attended(self, job: Job) -> AttendedRecord | None:
+        if job.attended is None:
+            return None
+        tokens = as_tensors([job.attended.tokens])
+        del tokens["position"]
+        self.token_ids.update(job.attended.tokens.token_id.tolist())
+        coverage = None
+        if job.attended.coverage is not None:
+            terms = Pooling.from_matrix(job.attended.coverage)
+            coverage = self._add_block(
+                "weights", region=terms.target, row=terms.source, weight=terms.weight
+            )
+        spans = {name: _stretches(positions) for name, positions in job.attended.spans.items()}
+        return AttendedRecord(
+            tokens=self._add_block("keys", **tokens), coverage=coverage, spans=spans
+        )
 
     def _add_boxes(self, prompt: Prompt) -> str:
         with about(prompt.example.title):
@@ -205,6 +231,11 @@ def survey_examples(
     for request in bar:
         survey.add(request)
     return survey
+
+
+def _stretches(positions: Positions) -> list[list[int]]:
+    runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
+    return [[int(run[0]), int(run[-1]) + 1] for run in runs]
 
 
 def _content(request: Request) -> str:

@@ -1,20 +1,23 @@
 """An example's regions on its visual tokens: which tokens they touch, and by how much area."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
-from jaxtyping import Int64, Shaped
+from jaxtyping import Float, Int64, Shaped
 from torch import Tensor
 
 from caches import digest
 from interp.encoding.prompts import Positions, Prompt
-from interp.errors import InputError
+from interp.errors import InputError, listed
+from interp.examples import Example
 from interp.geometry import area_weights, as_regions, bounding_boxes, check_inside, overlaps
 from interp.layers import Regions
 from interp.rows.info import RowInfo
 from interp.rows.pooling import Pooling
+from interp.text import Label, plain_name
 
 _TOUCHING_SHARE = 1e-4
 """Of a region's largest overlap. Edges that coincide up to rounding do not touch."""
@@ -94,22 +97,62 @@ def _area_pooling(regions: PlacedRegions, rows: RowInfo) -> Pooling:
     return Pooling.from_matrix(weights)
 
 
-def region_positions(prompt: Prompt, numbers: Regions) -> Positions:
+def region_numbers(example: Example, regions: Regions) -> list[int]:
+    """Numbers as they are. A name stands for every region that has it as a label's value."""
+    if isinstance(regions, Mapping):
+        by_label = [_labelled(example, value, name) for name, value in regions.items()]
+        return sorted(set(by_label[0]).intersection(*by_label))
+    numbers = []
+    for region in [regions] if isinstance(regions, int | str) else regions or ():
+        numbers += _labelled(example, region) if isinstance(region, str) else [int(region)]
+    return numbers
+
+
+def _labelled(example: Example, value: Label, label: str | None = None) -> list[int]:
+    """In any letter case, if none has it as it is written."""
+    labels = example.region_labels
+    columns = [values for name, values in labels.items() if label in (None, name)]
+    for form in (repr, lambda value: plain_name(str(value))):
+        numbers = {n for values in columns for n, v in enumerate(values) if form(v) == form(value)}
+        if numbers:
+            return sorted(numbers)
+    return []
+
+
+def region_positions(prompt: Prompt, regions: Regions) -> Positions:
     """Every visual token that touches one of these regions, in any view."""
     need_geometry(prompt)
-    regions = regions_of(prompt)
-    touched = [np.empty(0, np.int64)]
-    for number in np.array(numbers, dtype=np.int64).reshape(-1).tolist():
-        if not 0 <= number < len(regions):
-            raise InputError(f"It has {len(regions)} regions, so no region {number}.")
-        image = int(regions.image[number])
-        (areas,) = overlaps(regions.shapes[number : number + 1], prompt.layouts[image].boxes)
-        touches = areas > _TOUCHING_SHARE * areas.max()
-        touched.append(prompt.visual[image][touches.numpy()])
-    positions = np.unique(np.concatenate(touched))
-    if not len(positions):
-        raise InputError(f"No visual token touches the regions {numbers}.")
-    return positions
+    regions_of(prompt)  # which refuses an example that has none
+    images = np.repeat(np.arange(len(prompt.visual)), [len(tokens) for tokens in prompt.visual])
+    boxes = np.concatenate([layout.boxes for layout in prompt.layouts])
+    return np.concatenate(prompt.visual)[touched_rows(prompt, regions, images, boxes)]
+
+
+def touched_rows(
+    prompt: Prompt,
+    regions: Regions,
+    images: Int64[np.ndarray, " row"],
+    boxes: Float[np.ndarray, "row 4"],
+) -> Int64[np.ndarray, " touched"]:
+    """Which of these boxes, each on one of the prompt's images, touch one of the regions."""
+    placed = regions_of(prompt)
+    numbers = region_numbers(prompt.example, regions)
+    if not numbers and regions:
+        labels = prompt.example.region_labels
+        values = dict.fromkeys(str(value) for values in labels.values() for value in values)
+        raise InputError(
+            f"None of its regions is labelled {regions!r}. They have {listed(values)}."
+        )
+    is_touched = np.zeros(len(boxes), bool)
+    for number in numbers:
+        if not 0 <= number < len(placed):
+            raise InputError(f"It has {len(placed)} regions, so no region {number}.")
+        on_image = images == int(placed.image[number])
+        (areas,) = overlaps(placed.shapes[number : number + 1], torch.from_numpy(boxes[on_image]))
+        is_touched[on_image] |= (areas > _TOUCHING_SHARE * areas.max()).numpy()
+    if not is_touched.any():
+        raise InputError(f"No visual token touches the regions {regions}.")
+    return np.flatnonzero(is_touched)
 
 
 def need_geometry(prompt: Prompt) -> None:

@@ -1,6 +1,6 @@
 """From a prompt's chosen tokens to rows: what each row stands for, and how they are pooled."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -11,7 +11,6 @@ from interp.encoding.prompts import Positions, Prompt
 from interp.encoding.regions import need_geometry, regions_of
 from interp.errors import InputError
 from interp.layers import Tokens
-from interp.models.model import Model
 from interp.rows.info import RowInfo
 from interp.rows.pooling import Pooling, example_pooling, mean_leaves_out_first
 
@@ -35,22 +34,6 @@ def token_rows(prompt: Prompt, positions: Positions) -> RowInfo:
         rows.box[row] = layout.boxes.numpy()[token]
         rows.thumbnail[row] = layout.in_thumbnail[token]
     return rows
-
-
-def patch_rows(model: Model, prompt: Prompt) -> RowInfo:
-    """A row for each patch of the vision tower, without a thumbnail's."""
-    family = model.architecture.vision
-    assert family and family.tower
-    boxes = []
-    images = []
-    for image, layout in enumerate(prompt.layouts):
-        for view in layout.views:
-            if not view.thumbnail:
-                boxes.append(family.tower.patch_boxes(model.config, view).numpy())
-                images.append(np.full(len(boxes[-1]), image))
-    box = np.concatenate(boxes)
-    blank = RowInfo.blank(len(box))
-    return replace(blank, position=np.arange(len(box)), image=np.concatenate(images), box=box)
 
 
 def pooled_rows(

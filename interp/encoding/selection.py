@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from interp.changes import Cut
 from interp.edits import Edit
 from interp.encoding.encoder import Encoder
+from interp.encoding.patches import select_patches
 from interp.encoding.prompts import Positions, Prompt
 from interp.encoding.regions import region_positions
 from interp.errors import InputError
-from interp.layers import Regions, Tokens, as_slice, choose_layers, is_named
+from interp.layers import Regions, Tokens, as_slice, is_named
 from interp.models.architecture import Architecture
 
 
@@ -18,6 +20,7 @@ from interp.models.architecture import Architecture
 class PlacedEdit:
     edit: Edit
     positions: Positions
+    """Of tokens, or in the vision tower of patches."""
 
 
 def select(encoder: Encoder, prompt: Prompt, tokens: Tokens, regions: Regions = None) -> Positions:
@@ -101,14 +104,36 @@ def at_each_layer(architecture: Architecture, edits: Iterable[Edit]) -> Iterator
     for edit in edits:
         if edit.layer == "all":
             yield from (edit.at(k) for k in architecture.layers(edit.site) if k != "final")
+        elif isinstance(edit.layer, tuple):
+            yield from map(edit.at, edit.layer)
         else:
             yield edit
+
+
+def _with_keys_placed(encoder: Encoder, prompt: Prompt, edit: Edit) -> Edit:
+    """An edit that blocks attention gets the positions of its keys in this prompt."""
+    cut = edit.change
+    if not isinstance(cut, Cut):
+        return edit
+    if _counts_from_the_end(cut.tokens):
+        prompt = replace(prompt, ids=prompt.ids[: prompt.n_before_reply])
+    positions = select(encoder, prompt, cut.tokens, cut.regions)
+    return replace(edit, change=replace(cut, positions=positions.tolist()))
+
+
+def edits_by_layer(encoder: Encoder, prompt: Prompt, edits: Iterable[Edit]) -> Iterator[Edit]:
+    """Each with one layer, and with its keys, if it has some."""
+    placed = (_with_keys_placed(encoder, prompt, edit) for edit in edits)
+    return at_each_layer(encoder.model.architecture, placed)
 
 
 def place_edit(encoder: Encoder, prompt: Prompt, edit: Edit) -> PlacedEdit:
     """The edit with its positions in this prompt, checked against the model."""
     n_valued = check_edit(encoder.model.architecture, edit)
-    positions = edited_tokens(encoder, prompt, edit.tokens, edit.regions)
+    if edit.in_tower:
+        positions = select_patches(encoder.model, prompt, edit.tokens, edit.regions)
+    else:
+        positions = edited_tokens(encoder, prompt, edit.tokens, edit.regions)
     if n_valued is None:
         return PlacedEdit(edit, positions)
     if edit.regions is None and not isinstance(edit.tokens, str | slice):
@@ -126,11 +151,7 @@ def place_edit(encoder: Encoder, prompt: Prompt, edit: Edit) -> PlacedEdit:
 
 def check_edit(architecture: Architecture, edit: Edit) -> int | None:
     """Refuse an edit that does not fit the model. Returns how many tokens it has values for."""
-    if architecture.site(edit.site).stack != "decoder":
-        raise InputError(f"The site {edit.site!r} is in the vision tower, which is not edited.")
-    if choose_layers(edit.layer, architecture.layers(edit.site)) != [edit.layer]:
-        raise InputError(f"An edit's layer is one number or 'final', not {edit.layer!r}.")
-    return edit.change.n_tokens(architecture.row_shape(edit.site))
+    return edit.n_tokens(architecture.row_shape(edit.tap))
 
 
 def _counts_from_the_end(tokens: Tokens) -> bool:

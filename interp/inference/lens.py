@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from interp.arguments import NOTHING, REGION_NUMBERS, SWITCH, checked
+from interp.arguments import NOTHING, REGIONS, SWITCH, checked
 from interp.encoding.encoder import Encoder
-from interp.encoding.regions import region_positions
+from interp.encoding.regions import region_numbers, region_positions
 from interp.encoding.rows import pooled_rows, token_rows
 from interp.errors import about
 from interp.examples import Example
@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 256
 """A vocabulary's logits take about 1 MB a row."""
 
 
-@checked(regions=REGION_NUMBERS | SWITCH | NOTHING)
+@checked(regions=REGIONS | SWITCH | NOTHING)
 def logit_lens(
     model: Model,
     example: Example,
@@ -54,7 +54,7 @@ def logit_lens(
             places = np.arange(pooling.n_pooled)
             if regions is not True:
                 region_positions(request.prompt, regions)  # which refuses a number that it lacks
-                places = np.unique(np.reshape(regions or 0, -1))
+                places = np.unique(region_numbers(example, regions))
         elif isinstance(tokens, str) and tokens == "last":
             check_open(encoder, request.prompt)
     runner = Runner(encoder)
@@ -100,7 +100,7 @@ class Lens(Result):
         )
 
 
-@checked(regions=REGION_NUMBERS | SWITCH | NOTHING)
+@checked(regions=REGIONS | SWITCH | NOTHING)
 def lens_analysis(
     model: Model,
     example: Example,

@@ -19,7 +19,7 @@ from interp.inference.choices import Answers
 from interp.inference.differences import logit_difference
 from interp.inference.generation import generate
 from interp.inputs import Inputs, read_examples
-from interp.layers import Layer, Tokens, choose_layers
+from interp.layers import Layer, Tap, Tokens, choose_layers
 from interp.models.model import Model
 from interp.probing.directions import fit_eraser, mean_difference
 from interp.probing.fitting import fit_probes
@@ -67,7 +67,7 @@ def unit_direction(model: Model, head: Head, toward: Label | None) -> Float[Tens
         raise InputError(f"That head was fitted on other weights than those of {model.name}.")
     named = [name for name in head.classes or () if str(name) == str(toward)]
     direction = head.direction(named[0] if named else toward)
-    row_shape = model.architecture.row_shape(spec.site)
+    row_shape = model.architecture.row_shape(Tap(spec.site, spec.layer))
     if len(direction) != prod(row_shape):
         raise InputError("That head reads several rows at once, so it has no one direction.")
     return (direction / direction.norm()).view(row_shape)

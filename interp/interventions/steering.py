@@ -41,7 +41,7 @@ from interp.inference.windows import in_windows
 from interp.inputs import Inputs, read_examples
 from interp.interventions.steering_runs import SteeringRuns, typical_norms
 from interp.interventions.steering_table import Run, finding, table_line
-from interp.layers import Layer, Tap, Tokens, by_depth, choose_layers, depth, stored_tokens
+from interp.layers import Layer, Tap, Tokens, by_depth, depth, stored_tokens
 from interp.models.model import Model
 from interp.probing.origins import Origin, group_key, group_keys, origin_of, text_key
 from interp.results.model_sources import examples_source, model_options, model_source
@@ -171,7 +171,7 @@ def _fitting_vectors(model: Model, vectors: Vectors, site: str) -> Vectors:
     architecture = model.architecture
     fitting = {}
     for name, vector in vectors.items():
-        (layer,) = choose_layers([name], architecture.layers(site))
+        (layer,) = architecture.choose_layers(site, [name])
         if check_edit(architecture, edits.add(vector, layer=layer, site=site)) is not None:
             raise InputError(f"The vector for layer {layer} has several rows. Give one.")
         if not vector.any():
@@ -179,7 +179,7 @@ def _fitting_vectors(model: Model, vectors: Vectors, site: str) -> Vectors:
                 f"The vector for layer {layer} is 0, as when all examples have the same token "
                 "there at layer 0. Leave that layer out."
             )
-        fitting[layer] = vector.reshape(architecture.row_shape(site))
+        fitting[layer] = vector.reshape(architecture.row_shape(Tap(site, layer)))
     return {layer: fitting[layer] for layer in by_depth(fitting)}
 
 

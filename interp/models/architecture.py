@@ -1,7 +1,8 @@
-"""All that is known of a model's structure, worked out once from its configuration."""
+"""All that is known of a model's structure, from its configuration and from watching it run."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -10,9 +11,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from interp.errors import InputError
-from interp.layers import Layer, StackName
+from interp.layers import PATTERN, Layer, Layers, StackName, Tap, choose_layers, describe
+from interp.models.calls import Calls, Watcher
 from interp.models.families import TREE_DECODERS, VisionFamily, vision_family
-from interp.models.sites import SITES, Site
+from interp.models.sites import Site, find_site
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -55,6 +57,7 @@ class Architecture:
     """Whether it can run on a prefix tree, and without the tokens after the last wanted one."""
     can_pad: bool
     """Whether prompts of different lengths can share a batch on the plain path."""
+    watcher: Watcher = field(repr=False, compare=False)
 
     @property
     def is_recurrent(self) -> bool:
@@ -67,27 +70,56 @@ class Architecture:
             raise InputError(f"The layout of a vision tower is not known for {self.model_type}.")
         return self.tower
 
+    @property
+    def calls(self) -> Calls:
+        """It loads the weights."""
+        return self.watcher.calls(self.blocks)
+
     def site(self, name: str) -> Site:
-        if name not in SITES:
-            raise InputError(f"There is no site {name!r}. Use one of {', '.join(SITES)}.")
-        return SITES[name]
+        return find_site(name)
 
     def layers(self, site_name: str = "residual") -> list[Layer]:
         """Every layer of a site, in order of depth."""
-        site = self.site(site_name)
-        n_blocks = self.stack(site.stack).n_blocks
-        if not site.is_stream:
-            return [*range(n_blocks)]
-        if site.stack == "tower":
-            return [*range(n_blocks + 1)]
-        return [*range(n_blocks + 1), "final"]
+        return list(self.row_shapes(site_name))
 
-    def row_shape(self, site_name: str) -> tuple[int, ...]:
+    def choose_layers(self, site_name: str, wanted: Layers) -> list[Layer]:
+        """As `layers.choose_layers`, but it says why a block lacks the site."""
         site = self.site(site_name)
-        try:
-            return tuple(site.row_shape(self.stack(site.stack).config))
-        except AttributeError as error:
-            raise InputError(f"The row_shape of the site {site_name!r} fails: {error}.") from error
+        available = self.layers(site_name)
+        if wanted is not None and not site.is_stream:
+            for layer in choose_layers(wanted, range(self.stack(site.stack).n_blocks)):
+                if layer not in available:
+                    raise InputError(
+                        f"Block {layer} has {site.lacking}, so no site {site_name!r}. The layers "
+                        f"that have it are {describe(available)}."
+                    )
+        return choose_layers(wanted, available)
+
+    def row_shape(self, tap: Tap) -> tuple[int, ...]:
+        """Of one token's values. That of a pattern leaves out the keys."""
+        shapes = self.row_shapes(tap.site)
+        if tap.layer not in shapes:
+            self.choose_layers(tap.site, [tap.layer])
+            raise InputError(f"A layer is one number or 'final', not {tap.layer!r}.")
+        return shapes[tap.layer]
+
+    def row_shapes(self, site_name: str) -> Mapping[Layer, tuple[int, ...]]:
+        """By layer. They can differ, as Qwen3.5's two kinds of heads do."""
+        site = self.site(site_name)
+        stack = self.stack(site.stack)
+        layers: list[Layer] = [*range(stack.n_blocks)]
+        if site.is_stream:
+            layers += [stack.n_blocks, "final"] if site.stack == "decoder" else [stack.n_blocks]
+        if site.is_stream or site.joins_stream:
+            return dict.fromkeys(layers, (stack.width,))
+        if site.name == PATTERN:
+            return {layer: shape[:1] for layer, shape in self.row_shapes("queries").items()}
+        shapes = self.calls.site_shapes(site, stack.config) if site.stack == "decoder" else {}
+        if not shapes:
+            raise InputError(
+                f"The blocks of {self.model_type} have {site.lacking}, so no site {site_name!r}."
+            )
+        return shapes
 
     def blocks(self, module: PreTrainedModel, stack: StackName = "decoder") -> nn.ModuleList:
         """A stack's blocks in the loaded model."""
@@ -113,7 +145,7 @@ class Architecture:
         return (scaled / self.logit_cap).tanh() * self.logit_cap if self.logit_cap else scaled
 
 
-def architecture_of(config: PreTrainedConfig) -> Architecture:
+def architecture_of(config: PreTrainedConfig, watcher: Watcher) -> Architecture:
     text = config.get_text_config()
     tower = getattr(config, "vision_config", None)
     vision = vision_family(config)
@@ -140,6 +172,7 @@ def architecture_of(config: PreTrainedConfig) -> Architecture:
         n_image_blocks=max(len(getattr(tower, "deepstack_visual_indexes", None) or ()), 1),
         shares_prefixes=can_branch and (vision is not None or not sees),
         can_pad=not sees and not depends_on_length,
+        watcher=watcher,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from interp.defaults import ModelFacts
 from interp.errors import InputError
 from interp.models import weights
 from interp.models.architecture import architecture_of, is_causal_decoder
+from interp.models.calls import Watcher
 from interp.models.checkpoint import (
     FileState,
     checkpoint_id,
@@ -91,7 +93,8 @@ class Model:
                 raise InputError(
                     f"{self.name} is not a causal decoder, the only kind that is traced."
                 )
-            self.architecture = architecture_of(self.config)
+            model = weakref.proxy(self)  # a cycle would keep the weights until it is collected
+            self.architecture = architecture_of(self.config, Watcher(lambda: model.loaded()))
             if processor is None:
                 processor = load_processor(self.name, self.config, sees=self.sees, **recipe.hub)
         self.recipe = recipe

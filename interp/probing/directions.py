@@ -44,7 +44,7 @@ def fit_eraser(cache: Cache, target: str, *, layer: Layer) -> "LeaceEraser":
     y = targets.encode(rows.values, targets.find_classes(rows, "auto")).double()
     # The fitter drops directions by an absolute tolerance, so rare classes are scaled up.
     y = y / y.std(0)
-    fitter = LeaceFitter(rows.width, y.shape[1], dtype=torch.float64, svd_tol=1e-6)
+    fitter = LeaceFitter(rows.width(layer), y.shape[1], dtype=torch.float64, svd_tol=1e-6)
     for batch in with_rows(rows.batches([layer])):
         (x,) = batch.x
         if len(x):
@@ -112,7 +112,7 @@ def steering_vectors(
         elif method == "probe":
             vector = _along(_between(heads[layer], toward, away), vector)
         if vector.any() or layers is not None:
-            vectors[layer] = vector.view(cache.row_shape)
+            vectors[layer] = vector.view(cache.shape_at(layer))
         remember(vector, origin)
     return vectors
 
@@ -142,7 +142,7 @@ def _contrasts(
 
 
 def _differences(rows: Labelled, contrasts: csc_array, layer: Layer) -> Float[Tensor, "pair d"]:
-    differences = torch.zeros(contrasts.shape[0], rows.width)
+    differences = torch.zeros(contrasts.shape[0], rows.width(layer))
     origin = None
     for batch in with_rows(rows.batches([layer])):
         (x,) = batch.x

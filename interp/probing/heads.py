@@ -1,6 +1,7 @@
 """A head that remembers which model, layer and rows it was fitted on."""
 
 import logging
+import math
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -135,7 +136,7 @@ class Head(LinearHead):
     def _outputs(self, cache: Cache, layer: Layer) -> Float[Tensor, "row output"]:
         if self.query is None:
             return self._apply(cache.vectors(layer, pool=self.pool).flatten(1))
-        self._check_width(cache.width)
+        self._check_width(math.prod(cache.shape_at(layer)))
         return self(attend(targets.sequences_of(cache, layer), self.query))
 
     @checked(strict=SWITCH)
@@ -199,7 +200,7 @@ class Head(LinearHead):
     def outputs_for(self, rows: Labelled, layer: Layer) -> Float[Tensor, "row output"]:
         if self.query is None:
             return torch.cat([self._apply(x) for (x,) in rows.batches([layer])])
-        self._check_width(rows.width)
+        self._check_width(rows.width(layer))
         return self(attend(rows.sequences(layer), self.query))
 
     def _scores(

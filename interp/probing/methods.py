@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import Literal
 
 import numpy as np
@@ -68,11 +68,14 @@ class Fitter:
 
     def layer_batches(self, layers: list[Layer]) -> list[list[Layer]]:
         """The layers that are fitted together."""
-        width = self.task.parts.train.width
-        n_floats = len(self.task.folds[0].train) * width + min(width, EXACT_WIDTH) ** 2
-        n_together = max(1, _TOGETHER_BYTES // (n_floats * torch.float32.itemsize))
-        n_together = n_together if self.method == "logistic" else 1
-        return [layers[start : start + n_together] for start in range(0, len(layers), n_together)]
+        batches = []
+        for width, alike in groupby(layers, self.task.parts.train.width):
+            n_floats = len(self.task.folds[0].train) * width + min(width, EXACT_WIDTH) ** 2
+            n_together = max(1, _TOGETHER_BYTES // (n_floats * torch.float32.itemsize))
+            n_together = n_together if self.method == "logistic" else 1
+            run = list(alike)
+            batches += [run[start : start + n_together] for start in range(0, len(run), n_together)]
+        return batches
 
     def fit(self, layers: list[Layer]) -> list[LayerFits]:
         fits = [LayerFits(layer, [], {name: [] for name in self.controls}) for layer in layers]
@@ -89,8 +92,9 @@ class Fitter:
 
     def _folds(self, layers: list[Layer]) -> Iterator[_FitTo]:
         task = self.task
+        row_bytes = task.parts.train.width(layers[0]) * torch.float32.itemsize
         if self.method == "attention":
-            self._check_size(sum(sum(part.cache.n_rows) for part in task.parts))
+            self._check_size(row_bytes * sum(sum(part.cache.n_rows) for part in task.parts))
             parts = [part.sequences(layers[0]) for part in task.parts]
             tokens = torch.cat([part.tokens for part in parts])
             sequences = Sequences(tokens, torch.cat([part.lengths for part in parts]))
@@ -100,10 +104,10 @@ class Fitter:
             return chain.from_iterable(part.batches(layers) for part in task.parts)
 
         if self.method != "logistic":
-            self._check_size(len(task.y))
+            self._check_size(row_bytes * len(task.y))
             features = torch.cat(list(read()), dim=1)
             return (partial(self._on_rows, features, fold) for fold in task.folds)
-        is_streamed = self._n_bytes(len(task.y)) > MEMORY_BYTES
+        is_streamed = row_bytes * len(task.y) > MEMORY_BYTES
         source = read if is_streamed else torch.cat(list(read()), dim=1)
         return (linear_fits(task, source, fold) for fold in task.folds)
 
@@ -125,13 +129,10 @@ class Fitter:
         assert head.query is not None
         return [Fit(head, loss, head(attend(x.test, head.query)))]
 
-    def _n_bytes(self, n_rows: int) -> int:
-        return n_rows * self.task.parts.train.width * torch.float32.itemsize
-
-    def _check_size(self, n_rows: int) -> None:
-        if self._n_bytes(n_rows) > MAX_UNSTREAMED_BYTES:
+    def _check_size(self, n_bytes: int) -> None:
+        if n_bytes > MAX_UNSTREAMED_BYTES:
             raise InputError(
-                f"A layer's rows take {self._n_bytes(n_rows) / 2**30:.0f} GB, but the method "
+                f"A layer's rows take {n_bytes / 2**30:.0f} GB, but the method "
                 f"{self.method!r} takes {MAX_UNSTREAMED_BYTES // 2**30} at most. Select fewer "
                 "examples, or use 'logistic'."
             )

@@ -84,11 +84,9 @@ class Labelled:
     def groups(self) -> Shaped[np.ndarray, " row"]:
         return self.table["group"].map(self.cache.joined_groups).to_numpy()
 
-    @property
-    def width(self) -> int:
-        if self.pool == "concat":
-            return self.cache.width * self.cache.n_rows[0]
-        return self.cache.width
+    def width(self, layer: Layer) -> int:
+        n_values = math.prod(self.cache.shape_at(layer))
+        return n_values * self.cache.n_rows[0] if self.pool == "concat" else n_values
 
     def batches(self, layers: Sequence[Layer]) -> Iterator[Features]:
         """The rows' activations, a part at a time."""

@@ -1,6 +1,7 @@
 """Taking the rows of one condition from a cache: what they are, and their vectors at each layer."""
 
 from dataclasses import replace
+from math import prod
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -52,20 +53,21 @@ class RowReader:
         rows = _describe_rows(cache, self._table, comparison)
         self.rows = replace(rows, area_weights=self._pooling)
         n_read = self._pooling.n_rows if self._pooling else len(self._table)
-        self._buffer = torch.empty(n_read, cache.width)
+        self._n_read = n_read
+        self._buffer = torch.empty(n_read * cache.width)
 
     def read(self, layer: Layer) -> LayerVectors:
         """The next read overwrites these vectors, so the caller may too."""
+        width = prod(self._cache.shape_at(layer))
+        stored = self._buffer[: self._n_read * width].view(-1, width)
         start = 0
         for chunk in self._chunks:
             loaded = chunk.vectors(layer, pool=None if self._pooling else self._pool).flatten(1)
-            self._buffer[start : start + len(loaded)] = loaded
+            stored[start : start + len(loaded)] = loaded
             start += len(loaded)
         if self._pooling is None:
-            return LayerVectors(self._buffer)
-        return LayerVectors(
-            self._pooling(self._buffer), self._buffer if self._with_tokens else None
-        )
+            return LayerVectors(stored)
+        return LayerVectors(self._pooling(stored), stored if self._with_tokens else None)
 
     def raw_input(self) -> tuple[str, Float[Tensor, "row feature"]] | None:
         """The rows' "pixels", or for text their "words", if those tell any apart."""

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.layers import Tap
 
 Activations = dict[Tap, Float[Tensor, "row *shape"]]
-"""A tensor for each site and layer, in that site's shape."""
+"""A tensor for each site and layer, in that site's shape. That of a pattern is [head, key], with
+keys by their position, and zeros after a row's last."""
 
 
 @dataclass(frozen=True)
@@ -22,4 +24,15 @@ class Finished:
 
 
 def concatenated(parts: Sequence[Activations]) -> Activations:
-    return {tap: torch.cat([part[tap] for part in parts]) for tap in parts[0]}
+    return {tap: _joined([part[tap] for part in parts]) for tap in parts[0]}
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    n_keys = max(part.shape[-1] for part in parts)
+    return torch.cat([with_n_keys(part, n_keys) for part in parts])
+
+
+def with_n_keys(pattern: Float[Tensor, "... key"], n_keys: int) -> Float[Tensor, "... n_keys"]:
+    """A pattern that is cut, or filled up with zeros."""
+    n_lacking = n_keys - pattern.shape[-1]
+    return F.pad(pattern, (0, n_lacking)) if n_lacking else pattern

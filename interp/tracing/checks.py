@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,16 +12,21 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.changes import Cut
+from interp.edits import Edit
 from interp.encoding.prompts import Prompt
 from interp.errors import InputError, first_line
 from interp.examples import Example
-from interp.layers import FINAL, Tap
+from interp.layers import FINAL, PATTERN, Tap
+from interp.models.calls import Watcher
+from interp.models.copies import copy_of
+from interp.models.hardware import is_out_of_memory
 from interp.tracing.activations import Activations, concatenated
 from interp.tracing.engine import Engine
 from interp.tracing.mixers import Memory
 from interp.tracing.requests import Request
 from interp.tracing.tree_path import TreeRun
-from interp.tracing.visit import Visit
+from interp.tracing.visit import PassEdit, Visit
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -43,15 +49,16 @@ class _OwnPass:
 class SelfCheck:
     """Each check runs when it is first needed, on twins that leave the user's hooks out."""
 
-    def __init__(self, module: PreTrainedModel) -> None:
+    def __init__(self, module: PreTrainedModel, watcher: Watcher) -> None:
         self._module = module
+        self._watcher = watcher
         self._tolerance = _TOLERANCE.get(module.dtype, _HALF_TOLERANCE)
-        self.plain = Engine(module, on_tree=False, with_hooks=False)
+        self.plain = Engine(module, watcher, on_tree=False, with_hooks=False)
         self._last_layer = Tap("residual", self.plain.architecture.decoder.n_blocks)
 
     @cached_property
     def tree_is_exact(self) -> bool:
-        engine = Engine(self._module, on_tree=True, with_hooks=False)
+        engine = Engine(self._module, self._watcher, on_tree=True, with_hooks=False)
         prompts = [Prompt(Example("check", token_ids=ids.tolist()), "", ids) for ids in _TOKENS]
         requests = [Request(prompt, np.arange(len(prompt.ids))) for prompt in prompts]
         options = {"start": 0, "max_tokens": _TOKENS.size}
@@ -60,9 +67,9 @@ class SelfCheck:
                 engine, None, requests, [self._last_layer], warm=Memory(), kept=None, **options
             )
             rows = concatenated([finished.rows for finished in run])
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # whatever the tree cannot do, the plain path does
+        except Exception as error:  # whatever the tree cannot do, the plain path does
+            if is_out_of_memory(error):
+                raise
             return False
         return self._agree(rows[self._last_layer], self._own.stream)
 
@@ -75,7 +82,11 @@ class SelfCheck:
             )
 
     def check_site(self, site: str) -> None:
-        """The stream, attention and the MLP must add up to the next layer."""
+        if site == PATTERN and not self._patterns_give_the_output:
+            raise InputError(
+                f"The attention of {self.plain.architecture.model_type} does not follow from its "
+                "queries, keys and mask alone, so its patterns cannot be read or blocked."
+            )
         if site in _PARTS_OF_A_BLOCK and not self._parts_add_up:
             raise InputError(
                 f"In {self.plain.architecture.model_type} the outputs of attention and the MLP do "
@@ -94,15 +105,15 @@ class SelfCheck:
 
     @cached_property
     def _own(self) -> _OwnPass:
-        twin = self.plain.twin
+        twin = copy_of(self._module, with_hooks=False)
         outputs = []
         last_block = self.plain.architecture.blocks(twin)[-1]
         try:
             with torch.no_grad(), last_block.register_forward_hook(lambda *a: outputs.append(a[2])):
                 logits = twin(**self._inputs).logits
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise InputError(
                 f"The model's own forward pass fails on a few tokens: {first_line(error)}."
             ) from error
@@ -119,7 +130,19 @@ class SelfCheck:
         return self._read([self._last_layer, FINAL])
 
     @cached_property
+    def _patterns_give_the_output(self) -> bool:
+        """An edit that blocks no key has every row's attention computed from its pattern."""
+        every_token = torch.arange(_TOKENS.size)
+        edits = [
+            PassEdit(Edit(Cut([]), layer=layer, site=PATTERN), every_token, every_token)
+            for layer in self.plain.architecture.layers(PATTERN)
+        ]
+        rows = self._read([self._last_layer], edits)
+        return self._agree(rows[self._last_layer], self._own.stream)
+
+    @cached_property
     def _parts_add_up(self) -> bool:
+        """Whether the stream, attention and the MLP add up to the next layer."""
         blocks = range(self.plain.architecture.decoder.n_blocks)
         taps = [Tap(site, k) for site in ("residual", *_PARTS_OF_A_BLOCK) for k in blocks]
         rows = {tap: x.float() for tap, x in self._read([*taps, self._last_layer]).items()}
@@ -132,11 +155,10 @@ class SelfCheck:
                 return False
         return True
 
-    def _read(self, taps: list[Tap]) -> Activations:
+    def _read(self, taps: list[Tap], edits: Sequence[PassEdit] = ()) -> Activations:
         every_token = torch.arange(_TOKENS.size, device=self.plain.twin.device)
-        return self.plain.trace(
-            self.plain.base, self._inputs, Visit(_TOKENS.size, taps, every_token)
-        )
+        visit = Visit(_TOKENS.size, taps, every_token, edits)
+        return self.plain.trace(self.plain.base, self._inputs, visit)
 
     def _agree(self, ours: Tensor, own: Tensor) -> bool:
         """Values that overflow prove nothing here, and are refused where they are read."""

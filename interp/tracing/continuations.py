@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from interp.changes import Cut
 from interp.edits import Edit, Edits, edits_for
 from interp.encoding.encoder import Encoder
-from interp.encoding.selection import PlacedEdit, at_each_layer, check_edit
+from interp.encoding.selection import PlacedEdit, check_edit, edits_by_layer
 from interp.errors import InputError
 from interp.examples import Example
-from interp.layers import as_slice
+from interp.layers import Tokens, as_slice
 from interp.tracing.requests import Request, make_requests
 
 
@@ -57,7 +58,7 @@ def open_prompts(
         for example in examples
     }
     for request in make_requests(encoder, examples, tokens="last", edits=on_prompt):
-        given = at_each_layer(architecture, edits_for(edits, request.prompt.example.id))
+        given = edits_by_layer(encoder, request.prompt, edits_for(edits, request.prompt.example.id))
         steering = [
             edit
             for edit in given
@@ -68,9 +69,13 @@ def open_prompts(
 
 def acts_on_new_tokens(edit: Edit) -> bool:
     """Whether it would when `capture` replays a reply."""
-    stretch = as_slice(edit.tokens) if edit.regions is None else None
+    return edit.regions is None and not edit.in_tower and _includes_new_tokens(edit.tokens)
+
+
+def _includes_new_tokens(tokens: Tokens) -> bool:
+    stretch = as_slice(tokens)
     if stretch is None:
-        return edit.selection in ("all", "response", "assistant")
+        return isinstance(tokens, str) and tokens in ("all", "response", "assistant")
     if stretch.stop is not None or (stretch.start or 0) < 0:
         return False
     if stretch.step not in (None, 1):
@@ -80,6 +85,12 @@ def acts_on_new_tokens(edit: Edit) -> bool:
 
 def _on_prompt(edit: Edit, example: Example) -> Edit:
     """A response that has not begun has its first token predicted from the prompt's last."""
+    cut = edit.change
+    if isinstance(cut, Cut) and cut.regions is None and _includes_new_tokens(cut.tokens):
+        raise InputError(
+            f"The blocked keys must lie in the prompt, but {cut.tokens!r} would take in the tokens "
+            "of a reply or an answer. Name a span, or a slice with an end."
+        )
     if edit.selection != "response" or example.reply or example.turns[-1]["role"] == "assistant":
         return edit
     return edit.on_last_token

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from interp.errors import InputError
-from interp.layers import FINAL, Tap
+from interp.layers import FINAL, PATTERN, Tap
 from interp.tracing.continuations import OpenPrompt
-from interp.tracing.packing import Stretch, pass_edits
+from interp.tracing.packing import Stretch, pass_edits, tower_edits
 from interp.tracing.plain_path import model_inputs
 from interp.tracing.run import Runner
 from interp.tracing.sampling import Sampling, TokenChooser
@@ -56,15 +56,20 @@ def _generate(
 ) -> list[int]:
     engine = runner.engine
     prompt = asked.prompt.request.prompt
+    edited_taps = [placed.edit.tap for placed in asked.prompt.request.edits]
     # The checkpoint's own settings, a repetition penalty above all, would change the choices.
     engine.twin.generation_config = GenerationConfig(
         do_sample=False,
         max_new_tokens=asked.max_new_tokens,
         eos_token_id=sorted(stop_tokens) or None,
         pad_token_id=0,
+        # The model's KV cache is filled before these are edited.
+        use_cache=not any(tap.site in ("keys", "values", PATTERN) for tap in edited_taps),
     )
-    edited_taps = [placed.edit.tap for placed in asked.prompt.request.edits]
     points = engine.points([Tap("residual", 0), FINAL], edited_taps)
+    in_decoder = [point for point in points if not point.in_tower]
+    in_tower = [point for point in points if point.in_tower]
+    tower_visit = Visit(0, [], torch.empty(0), tower_edits(asked.prompt.request))
     choose = TokenChooser(sampling, [asked.seed])
     outputs: list[Tensor] = []
 
@@ -81,9 +86,11 @@ def _generate(
         inputs = model_inputs(runner.encoder, [prompt])
         with engine.root.trace(fn=generate, **inputs) as tracer:
             for step in tracer.iter[: asked.max_new_tokens]:
-                n_running = points[0].tensor().shape[1]
+                if step == 0 or not engine.twin.generation_config.use_cache:
+                    engine.walk(in_tower, tower_visit)
+                n_running = in_decoder[0].tensor().shape[1]
                 visit = _step_visit(asked.prompt, len(prompt.ids) + step, n_running)
-                check_finite(engine.walk(points, visit)[FINAL])
+                check_finite(engine.walk(in_decoder, visit)[FINAL])
     return list(outputs[0][0, len(prompt.ids) :].tolist())
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from jaxtyping import Float
@@ -14,13 +13,15 @@ from nnsight import Envoy, NNsight
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from interp.errors import InputError
-from interp.layers import FINAL, StackName, Tap
+from interp.layers import FINAL, PATTERN, Layer, StackName, Tap
 from interp.models.architecture import architecture_of
+from interp.models.calls import Value, Watcher
+from interp.models.copies import shared_hooks, shared_tensors
+from interp.models.sites import Side, Site
 from interp.tracing.activations import Activations
-from interp.tracing.calls import Calls, watch_calls
 from interp.tracing.kernels import Linear
-from interp.tracing.twin import make_twin, shared_hooks, shared_tensors
+from interp.tracing.patterns import Attention
+from interp.tracing.twin import make_twin
 from interp.tracing.visit import Point, Visit, edited
 
 if TYPE_CHECKING:
@@ -29,18 +30,21 @@ if TYPE_CHECKING:
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN, which builds a plan for each new shape, and a tree's shapes seldom repeat."""
 _N_CHECKED_TOKENS = 4
+_Returned = TypeVar("_Returned")
 
 
 class Engine:
     """A twin of the model under nnsight. `on_tree`, its decoder takes a prefix tree's mixer."""
 
-    def __init__(self, module: PreTrainedModel, *, on_tree: bool, with_hooks: bool = True) -> None:
-        self._module = module
+    def __init__(
+        self, module: PreTrainedModel, watcher: Watcher, *, on_tree: bool, with_hooks: bool = True
+    ) -> None:
         # Held, so that no other object takes the id of one.
         self._parts = [*shared_tensors(module), *shared_hooks(module)]
         self.on_tree = on_tree
-        self.architecture = architecture_of(module.config)
-        self.twin = make_twin(module, on_tree=on_tree, with_hooks=with_hooks)
+        self.architecture = architecture_of(module.config, watcher)
+        self.twin = make_twin(module, self.architecture, on_tree=on_tree, with_hooks=with_hooks)
+        self._attention = Attention(self.architecture.blocks(self.twin))
         self._dtype = self.twin.dtype
         self.root = NNsight(self.twin)
         self._paths = {part: path for path, part in self.twin.named_modules()}
@@ -50,6 +54,7 @@ class Engine:
         self.decoder = self.root.get(blocks_path.rpartition(".")[0])
         """The module that holds the decoder's blocks."""
         self._blocks: dict[StackName, list[Envoy]] = {}
+        self._points: dict[tuple[Site, Layer], Point] = {}
         self._can_start: dict[int, bool] = {}
 
     @torch.no_grad()
@@ -61,7 +66,7 @@ class Engine:
         method: Callable[..., object] | None = None,
     ) -> Activations:
         """Run a module that holds the visited blocks, or a `method` of it, until the last tap."""
-        points = self.points(visit.taps, [step.edit.tap for step in visit.edits])
+        points = self.points(visit.taps, visit.edits_at)
         while points[-1].tap not in visit.taps:
             points.pop()
         skipped = self._skipped_blocks(visit.start)
@@ -74,6 +79,21 @@ class Engine:
             tracer.stop()
         return {tap: rows[tap] for tap in visit.taps}
 
+    @torch.no_grad()
+    def edited_call(
+        self, method: Callable[..., _Returned], inputs: Mapping[str, object], visit: Visit
+    ) -> _Returned:
+        """What a method of the base model returns under the visit's edits."""
+        points = self.points(visit.edits_at)
+        results = []
+
+        def call(**inputs: object) -> None:
+            results.append(method(**inputs))
+
+        with self.base.trace(fn=call, **inputs):
+            self.walk(points, visit)
+        return results[0]
+
     def walk(self, points: Sequence[Point], visit: Visit) -> Activations:
         """Inside a trace: edit and read at each point in turn."""
         # Allocated now: between the large, short-lived tensors of the blocks, these small and
@@ -83,14 +103,18 @@ class Engine:
             for point in points
             if point.tap in visit.taps
         }
-        for point in points:
-            value = point.read(visit.n_tokens)
-            if edits := [step for step in visit.edits if step.edit.tap == point.tap]:
-                value = edited(value, edits)
-                point.write(value)
-            if point.tap in visit.taps:
-                chosen = value.index_select(0, visit.rows.to(value.device))
-                rows[point.tap] = rows[point.tap].to(chosen.dtype).copy_(chosen)
+        with self._attention.serving(visit):
+            for point in points:
+                if point.tap.site == PATTERN:  # attention itself has read and edited the rows
+                    rows[point.tap] = point.envoy.output
+                    continue
+                value = point.read(None if point.in_tower else visit.n_tokens)
+                if edits := visit.edits_at.get(point.tap):
+                    value = edited(value, edits)
+                    point.write(value)
+                if point.tap in visit.taps:
+                    chosen = value.index_select(0, visit.rows.to(value.device))
+                    rows[point.tap] = rows[point.tap].to(chosen.dtype).copy_(chosen)
         return rows
 
     def points(self, *taps: Collection[Tap]) -> list[Point]:
@@ -99,14 +123,19 @@ class Engine:
         inner = {tap for tap in distinct if not self.architecture.site(tap.site).is_stream}
         n_in_block = Counter(tap.layer for tap in inner)
 
-        def order(tap: Tap) -> tuple[float, int]:
+        def order(point: Point) -> tuple[bool, float, int]:
+            tap = point.tap
             if tap.layer == "final":
-                return torch.inf, 0
+                return True, torch.inf, 0
             if tap not in inner:
-                return tap.layer, -1
-            return tap.layer, self._rank_in_block(tap) if n_in_block[tap.layer] > 1 else 0
+                return not point.in_tower, tap.layer, -1
+            return True, tap.layer, self._rank_in_block(tap) if n_in_block[tap.layer] > 1 else 0
 
-        return [self._point(tap) for tap in sorted(distinct, key=order)]
+        return sorted(map(self._point, distinct), key=order)
+
+    def module_at(self, tap: Tap) -> nn.Module:
+        """The module whose input or output a tap is."""
+        return self._point(tap).envoy._module
 
     def can_start_at(self, start: int) -> bool:
         """Whether the blocks before `start` can be skipped, given the stream that they make.
@@ -118,10 +147,6 @@ class Engine:
         if start not in self._can_start:
             self._can_start[start] = self._late_start_matches(start)
         return self._can_start[start]
-
-    @cached_property
-    def calls(self) -> Calls:
-        return watch_calls(self._module, self.architecture)
 
     @torch.no_grad()
     def head_logits(
@@ -169,29 +194,31 @@ class Engine:
 
     def _point(self, tap: Tap) -> Point:
         site = self.architecture.site(tap.site)
-        shape = self.architecture.row_shape(tap.site)
+        if (site, tap.layer) not in self._points:
+            shape = self.architecture.row_shape(tap)
+            envoy, side = self._locate(site, tap.layer)
+            self._points[site, tap.layer] = Point(tap, envoy, side, shape, site.stack == "tower")
+        return self._points[site, tap.layer]
+
+    def _locate(self, site: Site, layer: Layer) -> tuple[Envoy, Side]:
         blocks = self._stack(site.stack)
-        if tap.layer == "final":
-            return Point(tap, self.decoder, "output", shape)
+        if layer == "final":
+            return self.decoder, "output"
         if not site.is_stream:
-            block = blocks[tap.layer]
-            return Point(tap, block.get(site.path_in(block._module)), site.side, shape)
-        if tap.layer == len(blocks):
-            return Point(tap, blocks[-1], "output", shape)
-        return Point(tap, blocks[tap.layer], "input", shape)
+            block = blocks[layer]._module
+            return self._envoy(block.get_submodule(site.path_in(block))), site.side
+        return (blocks[-1], "output") if layer == len(blocks) else (blocks[layer], "input")
 
     def _rank_in_block(self, tap: Tap) -> int:
         site = self.architecture.site(tap.site)
+        calls = self.architecture.calls
         index = int(tap.layer)
-        path = site.path_in(self._stack(site.stack)[index]._module)
-        if site.stack != "decoder" or (index, path, site.side) not in self.calls.order:
-            raise InputError(f"A pass on text does not reach {tap}. Read that site on its own.")
-        return self.calls.order[index, path, site.side]
+        return calls.order[Value(index, str(site.path_in(calls.blocks[index])), site.side)]
 
     def _skipped_blocks(self, start: int) -> list[tuple[Envoy, int]]:
         """The blocks before `start`, each with the length of the tuple that it returns, if any."""
         blocks = self._stack("decoder")[:start]
-        lengths = self.calls.n_block_outputs if blocks and not self.on_tree else {}
+        lengths = self.architecture.calls.n_block_outputs if blocks and not self.on_tree else {}
         return [(block, lengths.get(index, 0)) for index, block in enumerate(blocks)]
 
     def _late_start_matches(self, start: int) -> bool:

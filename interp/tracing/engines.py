@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from interp.models.copies import shared_hooks, shared_tensors
 from interp.models.model import Model
 from interp.models.weights import parts, switches
 from interp.text import Json
 from interp.tracing.checks import SelfCheck
 from interp.tracing.engine import Engine
-from interp.tracing.twin import shared_hooks, shared_tensors
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,13 @@ def checked_engine(model: Model) -> Checked:
     known = _CHECKED.get(model)
     if known and (known.state, known.hook_ids) == (state, hook_ids):
         return known
-    check = known.check if known and known.state == state else SelfCheck(module)
+    watcher = model.architecture.watcher
+    if known and known.state != state:
+        watcher.forget()
+    check = known.check if known and known.state == state else SelfCheck(module, watcher)
     is_offloaded = any(tensor.is_meta for tensor in module.parameters())
     on_tree = state.shares_prefixes and not is_offloaded and check.tree_is_exact
     if not on_tree:
         check.check_plain_path()
-    _CHECKED[model] = Checked(Engine(module, on_tree=on_tree), check, state, hook_ids)
+    _CHECKED[model] = Checked(Engine(module, watcher, on_tree=on_tree), check, state, hook_ids)
     return _CHECKED[model]

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int64
+from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from interp.tracing.plan import Nodes
@@ -24,6 +24,9 @@ Recurrence = Callable[
     tuple[Float[Tensor, "line token ..."], State],
 ]
 """From padded lines, their lengths and the state before: the outputs and the state after."""
+KeyPositions = Int64[np.ndarray, "row key"]
+"""The position of each key in a row's own sequence, or UNSEEN."""
+UNSEEN = -1
 _SIZE_RATIO = 1.4
 
 
@@ -37,6 +40,12 @@ class Mixer(Protocol):
         self, layer: int, q: Heads, k: Heads, v: Heads, scale: float | None, window: int | None
     ) -> Heads:
         """Softmax attention, over the last `window` tokens if that is given."""
+
+    def all_keys(self, layer: int, k: Heads, v: Heads) -> KeysAndValues:
+        """After `attend`: those that any token of the pass may see, each [key, head, d]."""
+
+    def key_positions(self, rows: Int64[np.ndarray, " row"], window: int | None) -> KeyPositions:
+        """For these tokens of the pass, and all those keys."""
 
     def recur(
         self, layer: int, x: Float[Tensor, "token d_in"], step: Recurrence
@@ -53,6 +62,16 @@ class Memory:
     """By layer, each [node, head, d]."""
     states: dict[int, dict[int, State]] = field(default_factory=dict)
     """By layer and node: the recurrent state just after that node."""
+
+
+def in_batch(
+    visible: Bool[np.ndarray, "row position"], line: Int64[np.ndarray, " row"], n_lines: int
+) -> KeyPositions:
+    """For rows that each see only their own line of a batch, whose keys lie end to end."""
+    n_rows, length = visible.shape
+    positions = np.full((n_rows, n_lines, length), UNSEEN)
+    positions[np.arange(n_rows), line] = np.where(visible, np.arange(length), UNSEEN)
+    return positions.reshape(n_rows, -1)
 
 
 def stacked(states: Sequence[State]) -> State:

@@ -51,12 +51,24 @@ def pass_edits(stretches: Sequence[Stretch]) -> list[PassEdit]:
     chosen: dict[tuple[int, Edit], list[np.ndarray]] = defaultdict(list)
     for stretch in stretches:
         for turn, placed in enumerate(stretch.request.edits):
+            if placed.edit.in_tower:
+                continue
             running = np.flatnonzero(stretch.holds(placed.positions))
             tokens[turn, placed.edit].append(stretch.in_pass(placed.positions[running]))
             chosen[turn, placed.edit].append(running)
     return [
         PassEdit(edit, _joined(tokens[turn, edit]), _joined(chosen[turn, edit]))
         for turn, edit in sorted(tokens, key=lambda key: key[0])
+    ]
+
+
+def tower_edits(request: Request) -> list[PassEdit]:
+    """For a pass in which the tower sees all the views of this one prompt."""
+    return [
+        PassEdit(
+            placed.edit, torch.from_numpy(placed.positions), torch.arange(len(placed.positions))
+        )
+        for placed in request.tower_edits
     ]
 
 
@@ -80,14 +92,15 @@ def needed_pictures(stretches: Sequence[Stretch]) -> Iterator[Picture]:
 def _views_in_pass(stretches: Sequence[Stretch]) -> Iterator[_ViewInPass]:
     for stretch in stretches:
         prompt = stretch.request.prompt
-        images = zip(prompt.pictures, prompt.layouts, prompt.visual, strict=True)
-        for picture, layout, positions in images:
+        for image, (layout, positions) in enumerate(
+            zip(prompt.layouts, prompt.visual, strict=True)
+        ):
             running = stretch.holds(positions)
             for index in np.unique(layout.view_of[running]).tolist():
                 in_view = layout.view_of == index
                 tokens = np.flatnonzero(running[in_view])
                 yield _ViewInPass(
-                    PictureView(picture, index),
+                    PictureView(stretch.request, image, index),
                     slice(tokens[0], tokens[-1] + 1),
                     stretch.in_pass(positions[in_view & running]),
                 )

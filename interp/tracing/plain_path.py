@@ -15,7 +15,7 @@ from interp.encoding.prompts import Prompt
 from interp.layers import Tap
 from interp.tracing.activations import Finished
 from interp.tracing.engine import Engine
-from interp.tracing.packing import Stretch, pass_edits
+from interp.tracing.packing import Stretch, pass_edits, tower_edits
 from interp.tracing.requests import Request
 from interp.tracing.visit import Visit
 
@@ -47,7 +47,7 @@ def run_plain(
             n_tokens=len(batch) * width,
             taps=taps,
             rows=torch.from_numpy(rows).to(engine.twin.device),
-            edits=pass_edits(stretches),
+            edits=[*tower_edits(batch[0]), *pass_edits(stretches)],
         )
         if start:
             visit = replace(visit, start=start, resume=_padded_streams(batch, width))

@@ -2,7 +2,7 @@
 
 Sequences are laid out as a prefix tree in depth-first order. Each distinct prefix is one node
 and runs once, and a pass is the next stretch of that order, with no padding. All that a pass
-needs from earlier ones lies on a single path from the root.
+needs from earlier ones lies on a single path from the root, or was known before the plan.
 """
 
 from collections.abc import Sequence
@@ -38,24 +38,34 @@ class Branch:
 
 
 def plan(
-    keys: Sequence[Keys], *, budget: int, fork_cost: int = 0, n_warm: int = 0
+    keys: Sequence[Keys],
+    *,
+    budget: int,
+    fork_cost: int = 0,
+    known: Sequence[Nodes] = (),
+    n_warm: int = 0,
 ) -> list[list[Branch]]:
     """Passes of at most `budget` new tokens, or of one sequence if that is longer.
 
     Tokens with equal keys after equal prefixes must have equal activations. `fork_cost` is what
     a point of branching costs, in tokens: a recurrent model has to stop and keep its state there,
-    so it shares only where that saves more. The first `n_warm` tokens of every sequence are the
-    same, and have already run as nodes 0 to `n_warm` - 1.
+    so it shares only where that saves more. The nodes below `n_warm` have already run, and `known`
+    has, for each sequence, those of them that it begins with.
     """
     passes: list[list[Branch]] = []
     previous = np.empty(0, np.int64)
-    path = np.arange(n_warm)
-    fork_depths = [n_warm]
+    path = np.empty(0, np.int64)
+    fork_depths = [0]
     n_nodes = n_warm
     pass_cost = 0
     for index in sorted(range(len(keys)), key=lambda i: keys[i].tobytes()):
         sequence = keys[index]
-        start = max(n_common(previous, sequence), n_warm)
+        start = n_common(previous, sequence)
+        known_nodes = known[index] if known else path[:0]
+        if start <= max(len(known_nodes), fork_depths[0]):
+            path = known_nodes
+            start = len(path)
+            fork_depths = [start]
         while fork_depths[-1] > start:
             fork_depths.pop()
         if start - fork_depths[-1] < fork_cost and start < len(sequence):

@@ -11,11 +11,12 @@ from caches import digest
 from interp.edits import Edits, edits_for
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Positions, Prompt
-from interp.encoding.selection import PlacedEdit, at_each_layer, place_edit, select
+from interp.encoding.selection import PlacedEdit, edits_by_layer, place_edit, select
 from interp.errors import about
 from interp.examples import Example
 from interp.layers import Tokens
 from interp.models.architecture import Architecture
+from interp.tracing.plan import Nodes
 
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -31,6 +32,12 @@ class Request:
 
     It has to be what the earlier blocks give, because some models run those all the same.
     """
+    known: Nodes | None = None
+    """The nodes of a run's warm memory that it begins with. By default all of them."""
+
+    @property
+    def tower_edits(self) -> list[PlacedEdit]:
+        return [placed for placed in self.edits if placed.edit.in_tower]
 
 
 def make_requests(
@@ -45,7 +52,7 @@ def make_requests(
         example = prompt.example
         with about(example.title):
             positions = select(encoder, prompt, tokens)
-            given = at_each_layer(encoder.model.architecture, edits_for(edits, example.id))
+            given = edits_by_layer(encoder, prompt, edits_for(edits, example.id))
             placed = [place_edit(encoder, prompt, edit) for edit in given]
         yield Request(prompt, positions, placed)
 
@@ -77,6 +84,9 @@ def token_keys(architecture: Architecture, request: Request) -> Int64[np.ndarray
         _mix(keys, prompt.visual[index] if prompt.layouts else np.array([0]), picture.digest)
     looks_ahead = bool(architecture.vision and architecture.vision.looks_ahead)
     for placed in request.edits:
+        if placed.edit.in_tower:
+            _mix(keys, prompt.visual[0][:1], digest(placed.edit.effect, placed.positions))
+            continue
         _mix(keys, placed.positions, placed.edit.effect)
         for visual in prompt.visual if looks_ahead else ():
             # Where an image's tokens see each other, an edit to one changes them all.

@@ -64,8 +64,9 @@ class Runner:
     ) -> Iterator[Finished]:
         """Yield rows as they are finished. A pass that runs out of memory is split and retried.
 
-        The taps are all in one stack. With `start`, earlier blocks are skipped and each request
-        resumes from its own stream. On the tree, `warm` holds a prefix that all the requests begin
+        The taps are all in one stack, and in the tower a request's positions are patches. With
+        `start`, earlier blocks are skipped and each request
+        resumes from its own stream. On the tree, `warm` holds prefixes that the requests begin
         with and want no rows of, and `kept` receives the state of every token.
         """
         edits = (placed.edit for request in requests for placed in request.edits)
@@ -120,7 +121,7 @@ class Runner:
     ) -> Iterator[Finished]:
         engine = self.engine
         if engine.architecture.site(taps[0].site).stack == "tower":
-            patches = self._tower.read([request.prompt for request in requests], taps)
+            patches = self._tower.read(requests, taps)
             return (Finished([index], rows) for index, rows in enumerate(patches))
         if not engine.on_tree:
             start = start if engine.can_start_at(start) else 0

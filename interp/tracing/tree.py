@@ -8,9 +8,17 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from interp.encoding.prompts import Positions
-from interp.tracing.mixers import Heads, KeysAndValues, Memory, Recurrence, on_device
+from interp.tracing.mixers import (
+    UNSEEN,
+    Heads,
+    KeyPositions,
+    KeysAndValues,
+    Memory,
+    Recurrence,
+    on_device,
+)
 from interp.tracing.plan import Branch, Nodes
-from interp.tracing.tree_attention import TreeAttention
+from interp.tracing.tree_attention import TreeAttention, visible_keys
 from interp.tracing.tree_recurrence import TreeRecurrence
 
 
@@ -45,10 +53,7 @@ class Tree:
     def attend(
         self, layer: int, q: Heads, k: Heads, v: Heads, scale: float | None, window: int | None
     ) -> Heads:
-        if len(self._before.nodes):
-            past = self._before.kv_cache[layer]
-            k = torch.cat([past.keys, k])
-            v = torch.cat([past.values, v])
+        k, v = self.all_keys(layer, k, v)
         if len(self.after.nodes):
             kept = self._rows_to_keep(k.device)
             self.after.kv_cache[layer] = KeysAndValues(
@@ -59,6 +64,25 @@ class Tree:
                 self.branches, self._nodes, self._horizons, window, q.device
             )
         return self._attentions[q.device, window](q, k, v, scale)
+
+    def all_keys(self, layer: int, k: Heads, v: Heads) -> KeysAndValues:
+        if not len(self._before.nodes):
+            return KeysAndValues(k, v)
+        past = self._before.kv_cache[layer]
+        return KeysAndValues(torch.cat([past.keys, k]), torch.cat([past.values, v]))
+
+    def key_positions(self, rows: Int64[np.ndarray, " row"], window: int | None) -> KeyPositions:
+        positions = np.full((len(rows), len(self._nodes)), UNSEEN)
+        first_rows = np.array([branch.new[0] for branch in self.branches]) - self.new[0]
+        branch_of_row = first_rows.searchsorted(rows, side="right") - 1
+        for number in np.unique(branch_of_row):
+            branch = self.branches[number]
+            chosen = np.flatnonzero(branch_of_row == number)
+            queries = rows[chosen] - first_rows[number] + branch.start
+            visible = visible_keys(branch, queries, self._horizons, window)
+            keys = self._nodes.searchsorted(branch.path)
+            positions[chosen[:, None], keys] = np.where(visible, np.arange(len(keys)), UNSEEN)
+        return positions
 
     def recur(
         self, layer: int, x: Float[Tensor, "token d_in"], step: Recurrence

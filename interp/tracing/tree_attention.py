@@ -95,23 +95,30 @@ class TreeAttention:
         if is_one_line and first.start <= len(first.new):
             return _Group(branches, first.path, first.path, causal=True)
         queries = np.concatenate([branch.new for branch in branches])
-        keys = np.concatenate([first.path[: first.start], queries])
+        keys = np.unique(np.concatenate([branch.path for branch in branches]))
         return _Group(branches, queries, keys, causal=False)
 
     def _mask(self, group: _Group, n_queries: int, n_keys: int) -> Bool[np.ndarray, "query key"]:
         mask = np.zeros((n_queries, n_keys), bool)
         row = 0
         for branch in group.branches:
-            key_position = np.arange(len(branch.path))
-            query_position = key_position[branch.start :, None]
-            last_seen = self._horizons.get(branch.index, key_position)[query_position]
-            visible = key_position <= last_seen
-            if self._window:
-                visible &= key_position > query_position - self._window
+            queries = np.arange(branch.start, len(branch.path))
+            visible = visible_keys(branch, queries, self._horizons, self._window)
             mask[row : row + len(visible), group.keys.searchsorted(branch.path)] = visible
             row += len(visible)
         mask[row:, 0] = True  # a padding query that saw nothing would be NaN
         return mask
+
+
+def visible_keys(
+    branch: Branch, queries: Positions, horizons: Mapping[int, Positions], window: int | None
+) -> Bool[np.ndarray, "query key"]:
+    """Queries and keys are positions in the branch's sequence."""
+    keys = np.arange(len(branch.path))
+    visible = keys <= horizons.get(branch.index, keys)[queries, None]
+    if window:
+        visible &= keys > queries[:, None] - window
+    return np.asarray(visible)
 
 
 def _neighbours(branches: Sequence[Branch]) -> Iterator[list[Branch]]:

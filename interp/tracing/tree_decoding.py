@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int64
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -14,7 +14,7 @@ from interp.edits import Edit
 from interp.layers import FINAL
 from interp.tracing.decoding import Decoded, ReplyRequest, check_finite
 from interp.tracing.kernels import attention
-from interp.tracing.mixers import Heads, KeysAndValues, Recurrence, stacked
+from interp.tracing.mixers import Heads, KeyPositions, KeysAndValues, Recurrence, in_batch, stacked
 from interp.tracing.packing import position_ids
 from interp.tracing.run import Runner
 from interp.tracing.sampling import Sampling, TokenChooser
@@ -60,6 +60,17 @@ class _Replies:
             visible &= distance < window
         mask = visible[:, None, None]
         return attention(q[:, :, None], keys, values, mask=mask, scale=scale, causal=False)[:, :, 0]
+
+    def all_keys(self, layer: int, k: Heads, v: Heads) -> KeysAndValues:
+        by_reply = (x[:, :, : self._longest + 1].transpose(1, 2) for x in self._kv_cache[layer])
+        return KeysAndValues(*(x.flatten(0, 1) for x in by_reply))
+
+    def key_positions(self, rows: Int64[np.ndarray, " row"], window: int | None) -> KeyPositions:
+        keys = np.arange(self._longest + 1)
+        distance = self._lengths.cpu().numpy()[rows, None] - keys
+        return in_batch(
+            (distance >= 0) & (distance < (window or len(keys))), rows, len(self._lengths)
+        )
 
     def recur(
         self, layer: int, x: Float[Tensor, "reply d_in"], step: Recurrence

@@ -58,7 +58,7 @@ class _NodeRows:
 
 
 class TreeRun:
-    """The passes of one plan. `warm` holds a prefix that every request begins with."""
+    """The passes of one plan. `warm` holds the tokens that have run already."""
 
     def __init__(
         self,
@@ -85,6 +85,7 @@ class TreeRun:
             [token_keys(architecture, request) for request in requests],
             budget=max_tokens,
             fork_cost=_FORK_TOKENS if architecture.is_recurrent else 0,
+            known=[warm.nodes if r.known is None else r.known for r in requests],
             n_warm=len(warm.nodes),
         )
         branches = [branch for branches in self._passes for branch in branches]
@@ -121,7 +122,7 @@ class TreeRun:
             keep = np.arange(running[-1].new[-1] + 1)
         elif index + 1 < len(self._passes):
             following = self._passes[index + 1][0]
-            keep = following.path[: following.start]
+            keep = np.union1d(self._warm.nodes, following.path[: following.start])
         else:
             keep = np.empty(0, np.int64)
         return Tree(running, before, keep=keep, forks=self._forks, horizons=horizons)

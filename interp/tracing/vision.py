@@ -4,20 +4,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from cachetools import LRUCache
-from jaxtyping import Float
+from jaxtyping import Float, Int64
 from torch import Tensor
 
 from caches import digest
 from interp.encoding.encoder import Encoder
+from interp.encoding.patches import patches_by_view
 from interp.encoding.pictures import Picture
-from interp.encoding.prompts import Prompt
+from interp.encoding.prompts import Positions
 from interp.layers import Tap
-from interp.models.families import TowerInputs, View
+from interp.models.families import TowerInputs
 from interp.tracing.activations import Activations, concatenated
 from interp.tracing.engine import Engine
-from interp.tracing.visit import Visit
+from interp.tracing.requests import Request
+from interp.tracing.visit import PassEdit, Visit
 
 CPU_VIEWS = 1
 """On a CPU one view already fills the cores, and more would only overflow their caches."""
@@ -32,8 +35,15 @@ Features = Float[Tensor, "token level width"]
 
 @dataclass(frozen=True)
 class PictureView:
-    picture: Picture
+    """One view of one of a request's images."""
+
+    request: Request
+    image: int
     index: int
+
+    @property
+    def picture(self) -> Picture:
+        return self.request.prompt.pictures[self.image]
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class _Prepared:
 
     inputs: TowerInputs
     digest: str
+    edits: Sequence[PassEdit] = ()
 
 
 class Tower:
@@ -62,31 +73,49 @@ class Tower:
 
     def features(self, views: Sequence[PictureView]) -> list[Features]:
         by_picture = self._prepared([view.picture for view in views])
-        wanted = [by_picture[view.picture.digest][view.index] for view in views]
+        wanted = [self._edited(view, by_picture[view.picture.digest][view.index]) for view in views]
         features = {v.digest: self._recent[v.digest] for v in wanted if v.digest in self._recent}
         missing = list({v.digest: v for v in wanted if v.digest not in features}.values())
-        for start in range(0, len(missing), self.n_views_at_once):
-            batch = missing[start : start + self.n_views_at_once]
+        unedited = [view for view in missing if not view.edits]
+        starts = range(0, len(unedited), self.n_views_at_once)
+        batches = [unedited[start : start + self.n_views_at_once] for start in starts]
+        for batch in [*batches, *([view] for view in missing if view.edits)]:
             for view, computed in zip(batch, self._encode(batch), strict=True):
                 features[view.digest] = computed
                 if computed.nbytes <= _KEPT_BYTES:
                     self._recent[view.digest] = computed
         return [features[view.digest] for view in wanted]
 
-    def read(self, prompts: Sequence[Prompt], taps: Sequence[Tap]) -> Iterator[Activations]:
-        """Taps of the tower itself for each prompt: a row for each patch, but no thumbnail's."""
-        for index, prompt in enumerate(prompts):
-            by_picture = self._prepared(prompt.pictures)
-            for later in prompts[index + 1 : index + 1 + _N_PROMPTS_AHEAD]:
-                self.prefetch(later.pictures)
-            yield concatenated(
-                [
-                    self._trace(view, prepared, taps)
-                    for picture, layout in zip(prompt.pictures, prompt.layouts, strict=True)
-                    for view, prepared in zip(layout.views, by_picture[picture.digest], strict=True)
-                    if not view.thumbnail
-                ]
-            )
+    def read(self, requests: Sequence[Request], taps: Sequence[Tap]) -> Iterator[Activations]:
+        """Taps of the tower itself, for requests whose positions are patches."""
+        for number, request in enumerate(requests):
+            by_picture = self._prepared(request.prompt.pictures)
+            for later in requests[number + 1 : number + 1 + _N_PROMPTS_AHEAD]:
+                self.prefetch(later.prompt.pictures)
+            parts = []
+            for (image, index), patches in self._patches_by_view(request).items():
+                _, rows = _among(request.positions, patches)
+                if len(rows):
+                    view = PictureView(request, image, index)
+                    prepared = self._edited(view, by_picture[view.picture.digest][index])
+                    parts.append(self._trace(prepared, len(patches), rows, taps))
+            yield concatenated(parts)
+
+    def _patches_by_view(self, request: Request) -> dict[tuple[int, int], range]:
+        return patches_by_view(self._encoder.model, request.prompt)
+
+    def _edited(self, view: PictureView, prepared: _Prepared) -> _Prepared:
+        """With the edits that act on this view, which are then part of its digest."""
+        edits = []
+        for placed in view.request.tower_edits:
+            patches = self._patches_by_view(view.request)[view.image, view.index]
+            chosen, tokens = _among(placed.positions, patches)
+            if len(chosen):
+                edits.append(PassEdit(placed.edit, tokens, chosen))
+        if not edits:
+            return prepared
+        effects = (digest(step.edit.effect, step.tokens, step.chosen) for step in edits)
+        return _Prepared(prepared.inputs, digest(prepared.digest, *effects), edits)
 
     def _prepare(self, picture: Picture) -> list[_Prepared]:
         family = self._engine.architecture.vision
@@ -106,16 +135,20 @@ class Tower:
     @torch.no_grad()
     def _encode(self, views: Sequence[_Prepared]) -> list[Features]:
         model = self._engine.twin.base_model
-        output = model.get_image_features(**self._batch(views), return_dict=True)
+        inputs = {**self._batch(views), "return_dict": True}
+        if edits := views[0].edits:
+            visit = Visit(0, [], torch.empty(0), edits)
+            output = self._engine.edited_call(model.get_image_features, inputs, visit)
+        else:
+            output = model.get_image_features(**inputs)
         levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]
         return [torch.stack([level[n] for level in levels], dim=1) for n in range(len(views))]
 
-    def _trace(self, view: View, prepared: _Prepared, taps: Sequence[Tap]) -> Activations:
+    def _trace(
+        self, prepared: _Prepared, n_patches: int, rows: Int64[Tensor, " row"], taps: Sequence[Tap]
+    ) -> Activations:
         engine = self._engine
-        family = engine.architecture.vision
-        assert family and family.tower
-        n_patches = len(family.tower.patch_boxes(engine.twin.config, view))
-        visit = Visit(n_patches, taps, torch.arange(n_patches, device=engine.twin.device))
+        visit = Visit(n_patches, taps, rows.to(engine.twin.device), prepared.edits)
         method = engine.twin.base_model.get_image_features
         return engine.trace(engine.base, self._batch([prepared]), visit, method)
 
@@ -125,3 +158,9 @@ class Tower:
             name: torch.cat([view.inputs[name].to(device) for view in views])
             for name in views[0].inputs
         }
+
+
+def _among(positions: Positions, patches: range) -> tuple[Tensor, Tensor]:
+    """Which of these positions lie among a view's patches, and where in that view."""
+    chosen = np.flatnonzero((positions >= patches.start) & (positions < patches.stop))
+    return torch.from_numpy(chosen), torch.from_numpy(positions[chosen] - patches.start)

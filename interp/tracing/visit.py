@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 from jaxtyping import Float, Int64
@@ -16,7 +17,7 @@ from interp.models.sites import Side
 
 @dataclass(frozen=True)
 class PassEdit:
-    """An edit within one pass, where tokens are counted over the flattened batch."""
+    """An edit within one pass. Tokens, or the tower's patches, count over the flattened batch."""
 
     edit: Edit
     tokens: Int64[Tensor, " edited"]
@@ -38,6 +39,13 @@ class Visit:
     resume: Float[Tensor, "token width"] | None = None
     """The stream that enters that block."""
 
+    @cached_property
+    def edits_at(self) -> dict[Tap, list[PassEdit]]:
+        by_tap: dict[Tap, list[PassEdit]] = {}
+        for step in self.edits:
+            by_tap.setdefault(step.edit.tap, []).append(step)
+        return by_tap
+
 
 @dataclass(frozen=True)
 class Point:
@@ -47,10 +55,12 @@ class Point:
     envoy: Envoy
     side: Side
     row_shape: tuple[int, ...]
+    in_tower: bool
 
-    def read(self, n_tokens: int) -> Float[Tensor, "token *shape"]:
+    def read(self, n_tokens: int | None) -> Float[Tensor, "token *shape"]:
         """The live value, with a row for each token of the flattened batch."""
         tensor = self.tensor()
+        n_tokens = n_tokens or tensor.numel() // prod(self.row_shape)
         tokens_lead = n_tokens in (tensor.shape[0], tensor.shape[:2].numel())
         if not tokens_lead or tensor.numel() != n_tokens * prod(self.row_shape):
             raise InputError(

@@ -1,26 +1,34 @@
-"""A site of another shape needs one registration, and then works everywhere."""
+"""The sites inside a block, against hooks on plain transformers."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import interp
 from interp.geometry import area_weights
 from interp.models.sites import Site, register_site
-from tests.reference import error, image_examples, plain_blocks, plain_layers, text_examples
+from tests import checkpoints
+from tests.checkpoints import TEXT_FAMILIES, UNSHARED_FAMILIES, VISION_FAMILIES
+from tests.reference import (
+    DEVICE,
+    MANY,
+    error,
+    image_examples,
+    noise,
+    plain_blocks,
+    plain_inputs,
+    plain_layers,
+    text_examples,
+)
 
 N_HEADS = 4
 
 
 def projection(block):
     return "linear_attn.out_proj" if hasattr(block, "linear_attn") else "self_attn.o_proj"
-
-
-@pytest.fixture(autouse=True)
-def registered():
-    """Each head's output, before the projection: [head, 16] in all these models."""
-    register_site(Site("heads", projection, "input", lambda config: (N_HEADS, 16)))
 
 
 def plain_heads(model, example, layer, change=lambda heads: None):
@@ -107,22 +115,22 @@ def test_it_is_edited(tiny, family):
 
 def test_a_wrong_shape_or_path_is_refused(tiny, tmp_path):
     model = tiny("qwen2")
-    interp.capture(model, ["Hi"], site="heads", out=tmp_path)
     with pytest.raises(interp.InputError, match=r"shape \[32\], but a row there has .* \[4, 16\]"):
         interp.capture(model, ["Hi"], edits=interp.edits.add(torch.ones(32), layer=0, site="heads"))
-    register_site(Site("heads", projection, "input", lambda config: (N_HEADS, 8)))
-    with pytest.raises(interp.InputError, match=r"not a row of shape \[4, 8\]"):
-        interp.capture(model, ["Hi"], site="heads")
+    register_site(Site("mine", projection, "input", n_heads=lambda block, config: 8))
+    assert interp.capture(model, ["Hi"], site="mine", out=tmp_path).row_shape == (8, 8)
+    register_site(Site("mine", projection, "output"))
     with pytest.raises(interp.CacheError, match="site of that name is now"):
-        interp.capture(model, ["Hi"], site="heads", out=tmp_path)
-    register_site(Site("heads", projection, "output", lambda config: (N_HEADS, 16)))
-    with pytest.raises(interp.CacheError, match="site of that name is now"):
-        interp.capture(model, ["Hi"], site="heads", out=tmp_path, overwrite=True)
+        interp.capture(model, ["Hi"], site="mine", out=tmp_path, overwrite=True)
     with pytest.raises(interp.InputError, match="built-in site"):
         register_site(Site("mlp", "mlp.up_proj"))
-    register_site(Site("heads", "attn.out"))
-    with pytest.raises(interp.InputError, match=r"no module 'attn.out'"):
-        interp.capture(model, ["Hi"], site="heads")
+    for site, finding in [
+        ("attn.out.input", "no such module"),
+        ("mlp.up_proj", "and its side"),
+        ("router", "no mixture of experts"),
+    ]:
+        with pytest.raises(interp.InputError, match=finding):
+            interp.capture(model, ["Hi"], site=site)
 
 
 def test_an_edit_need_not_be_affine(tiny):
@@ -143,3 +151,142 @@ def test_an_edit_need_not_be_affine(tiny):
         < 1e-4
     )
     assert error(plain_layers(model, example)[0][4], expected) > 0.01
+
+
+@pytest.mark.parametrize("family", [*TEXT_FAMILIES, *VISION_FAMILIES, *UNSHARED_FAMILIES])
+def test_heads_and_neurons_are_what_the_last_projections_take(tiny, family):
+    model = tiny(family)
+    examples = (image_examples() if model.sees else text_examples())[:2]
+    cache = interp.capture(model, examples, tokens="all", site=["heads", "neurons"], layers=[0, 3])
+    for layer in (0, 3):
+        block = plain_blocks(model)[layer]
+        linear = [m for m in block.modules() if type(m).__name__ in ("Linear", "Conv1D")]
+        into_stream = [m for m in linear if getattr(m, "out_features", getattr(m, "nf", 0)) == 64]
+        seen = {}
+        hooks = [m.register_forward_pre_hook(partial(keep_input, seen)) for m in into_stream]
+        plain_layers(model, examples[1])
+        for hook in hooks:
+            hook.remove()
+        *_, heads, neurons = seen.values()
+        stored = cache.read("1", layer, site="heads")
+        assert stored.shape[1] == N_HEADS and error(stored.flatten(1), heads) < 1e-4
+        assert error(cache.read("1", layer, site="neurons"), neurons) < 1e-4
+
+
+def keep_input(seen, module, inputs):
+    seen[module] = inputs[0].flatten(0, -2).cpu()
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text"])
+def test_head_outputs_projected_and_summed_are_the_attention_site(tiny, family):
+    model = tiny(family)
+    cache = interp.capture(model, text_examples(), tokens="all", site=["heads", "attention"])
+    for layer, block in enumerate(plain_blocks(model)):
+        weight = block.get_submodule(projection(block)).weight.detach().cpu()
+        summed = torch.einsum(
+            "thd,whd->tw", cache.vectors(layer), weight.unflatten(1, (N_HEADS, -1))
+        )
+        assert error(summed, cache.at("attention").vectors(layer)) < 1e-4
+
+
+def test_heads_of_two_sizes_are_analysed_and_a_module_is_read_where_it_exists(tiny):
+    rows = [{"prompt": prompt, "odd": n % 2} for n, prompt in enumerate(MANY[:30])]
+    sites = ["heads", "self_attn.q_proj.output", "linear_attn.in_proj_z.input", "residual"]
+    cache = interp.capture(tiny("qwen3_5_text"), rows, site=sites)
+    assert [cache.shape_at(layer) for layer in (2, 3)] == [(4, 16), (4, 64)]
+    assert [cache.at(site).layers for site in sites[1:3]] == [[3], [0, 1, 2]]
+    assert len(interp.fit_probes(cache, "odd", baselines=False).curve) == 4
+    assert set(interp.similarity_curves(cache)["layer"]) == {0, 1, 2, 3}
+    block = plain_blocks(tiny("qwen3_5_text"))[3]
+    expected = block.self_attn.q_proj(
+        block.input_layernorm(cache.at("residual").vectors(3).to(DEVICE))
+    )
+    assert error(cache.at(sites[1]).vectors(3), expected.detach().cpu()) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gpt_oss"])
+def test_the_router_site_has_the_logits_and_an_edit_there_changes_the_experts(family, tmp_path):
+    tokenizer = checkpoints.make_tokenizer()
+    experts = {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 16}
+    config = AutoConfig.for_model(family, **checkpoints.text_settings(tokenizer), **experts)
+    checkpoints.save(AutoModelForCausalLM, config, tokenizer, tmp_path)
+    model = interp.load_model(tmp_path, device=DEVICE)
+    example = text_examples()[0]
+    with torch.no_grad():
+        logits = model.loaded()(**plain_inputs(model, example), output_router_logits=True)
+    cache = interp.capture(model, [example], tokens="all", site="router")
+    assert error(cache.read("0", 2), logits.router_logits[2].cpu()) < 1e-4
+    mlp = plain_blocks(model)[2].mlp
+    router = getattr(mlp, "gate", None) or mlp.router
+    edit = interp.edits.ablate(layer=2, site="router", neurons=[0, 1, 2])
+    edited = interp.capture(model, [example], tokens="all", edits=edit).read("0", 4)
+    assert error(edited, plain_layers(model, example)[0][4]) > 1e-3
+    with torch.no_grad():
+        for parameter in router.parameters():
+            parameter[:3] = 0
+    assert error(edited, plain_layers(model, example)[0][4]) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+def test_an_edit_of_some_heads_or_neurons_leaves_the_others(tiny, family):
+    model, example = tiny(family), text_examples()[0]
+    source = interp.activations(model, text_examples()[5], layer=1, site="heads", tokens=[7, 8])
+
+    def patched(heads):
+        heads[20:22, [3, 0]] = source[:, [3, 0]].to(heads)
+
+    expected = plain_heads(model, example, 1, patched)[1][4]
+    for values in (source, source[:, [3, 0]]):
+        edit = interp.edits.patch(values, layer=1, heads=[3, 0], tokens=[20, 21])
+        got = interp.capture(model, [example], tokens="all", edits=edit).read("0", 4)
+        assert error(got, expected) < 1e-4
+    edit = interp.edits.ablate(layer=2, neurons=[5, 100], value=[1, 2])
+    options = {"tokens": "all", "site": "neurons", "layers": 2}
+    before, after, random = (
+        interp.capture(model, [example], edits=edits, **options).read("0", 2)
+        for edits in (None, edit, interp.edits.random_like(edit))
+    )
+    assert (after[:, [5, 100]] == torch.tensor([1, 2])).all()
+    for rows in (after, random):
+        assert ((rows - before).abs().amax(0) > 1e-5).nonzero()[:, 0].tolist() == [5, 100]
+    with pytest.raises(interp.InputError, match="has 4 heads, so not 4"):
+        interp.capture(model, [example], edits=interp.edits.ablate(layer=1, heads=4))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "idefics3"])
+def test_the_tower_is_edited_on_both_paths_in_the_regions_with_a_label(tiny, plain, family):
+    boxes = [(0, 0, 64, 64), (128, 128, 256, 256), (0, 192, 32, 256)]
+    labels = {"thing": ["bus", "car", "bus"]}
+    example = interp.Example(
+        "a", "Hi", image=noise(256, 256, 0), regions=boxes, region_labels=labels
+    )
+    model = tiny(family)
+    vector = torch.linspace(-2, 2, 32)
+    edit = interp.edits.add(vector, layer=1, site="vision", regions="Bus")
+    rows = interp.activations(model, example, layer=1, site="vision")
+    touched = interp.activations(model, example, layer=1, site="vision", regions=[0, 2])
+    is_touched = (rows[:, None] == touched).all(-1).any(1)
+    assert is_touched.sum() == (36 + 18 + 4 + 2 if family == "idefics3" else 16 + 8)
+
+    def change(_, inputs):
+        inputs[0][is_touched.view(inputs[0].shape[:-1])] += vector.to(inputs[0])
+
+    with model.architecture.blocks(model.loaded(), "tower")[1].register_forward_pre_hook(change):
+        expected, _ = plain_layers(model, example)
+        inputs = plain_inputs(model, example)
+        reply = (
+            model.loaded().generate(**inputs, max_new_tokens=3, do_sample=False)[0, -3:].tolist()
+        )
+    for traced in (model, plain(family)):
+        examples = [example, replace(example, id="b")]
+        cache = interp.capture(traced, examples, tokens="all", edits={"a": edit})
+        assert (
+            error(cache.read("a", 4), expected[4]) < 1e-4 < error(cache.read("b", 4), expected[4])
+        )
+        (replied,) = interp.generate(traced, [example], max_new_tokens=3, edits=edit)
+        assert list(replied.reply.token_ids) == reply
+    tower = interp.capture(model, examples, site="vision", layers=1, edits={"a": edit})
+    moved = (tower.read("a", 1) - tower.read("b", 1)).abs().amax(1) > 1
+    assert moved.tolist() == is_touched[: len(moved)].tolist()
+    with pytest.raises(interp.InputError, match=r"labelled 'tram'\. They have 'bus', 'car'"):
+        interp.capture(model, [example], edits=interp.edits.ablate(layer=1, regions="tram"))

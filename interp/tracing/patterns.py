@@ -1,0 +1,158 @@
+"""A twin's attention. Rows whose pattern is read or edited are computed again, on their own.
+
+The fast kernel gives no weights, and the model's eager function would form a square matrix. So
+that function is given only the chosen queries.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int64
+from torch import Tensor, nn
+
+from interp.changes import Cut
+from interp.layers import PATTERN, Tap
+from interp.models.inner_values import HeadsFirst, InsideAttention, TokensFirst
+from interp.tracing.activations import concatenated
+from interp.tracing.mixers import UNSEEN, Heads, KeyPositions, Mixer, in_batch
+from interp.tracing.visit import PassEdit, Visit
+
+_Rows = Int64[np.ndarray, " row"]
+_Weights = Float[Tensor, "row head key"]
+_WEIGHTS_AT_ONCE = 2**23
+
+
+class Attention:
+    def __init__(self, blocks: nn.ModuleList) -> None:
+        """It takes over in these blocks of a twin."""
+        self._visit: Visit | None = None
+        for layer, block in enumerate(blocks):
+            for part in block.modules():
+                if isinstance(part, InsideAttention):
+                    part.attend = partial(self._attend, layer)
+
+    @contextmanager
+    def serving(self, visit: Visit) -> Iterator[None]:
+        self._visit = visit
+        try:
+            yield
+        finally:
+            self._visit = None
+
+    def _attend(
+        self,
+        layer: int,
+        module: Any,
+        q: HeadsFirst,
+        k: HeadsFirst,
+        v: HeadsFirst,
+        attention_mask: Tensor | None,
+        *,
+        mixer: Mixer | None = None,
+        **options: Any,
+    ) -> tuple[TokensFirst, _Weights | None]:
+        inside: InsideAttention = module.inside
+        window = options.get("sliding_window")
+        if mixer:
+            scale = options.get("scaling")
+            output = mixer.attend(layer, _by_token(q), _by_token(k), _by_token(v), scale, window)
+            output = output[None]
+        else:
+            output, _ = inside.stock(module, q, k, v, attention_mask, **options)
+        visit = self._visit
+        tap = Tap(PATTERN, layer)
+        if visit is None or not (tap in visit.taps or tap in visit.edits_at):
+            return output, None
+
+        if inside.stock is not inside.eager:
+            options.pop("softcap", None)  # which sdpa has ignored
+        keys, values = map(_by_token, (k, v))
+        positions_for = partial(_positions_in_batch, attention_mask, len(k), k.shape[2])
+        if mixer:
+            keys, values = mixer.all_keys(layer, keys, values)
+            positions_for = partial(mixer.key_positions, window=window)
+        eager = partial(inside.eager, module, **options)
+        cuts = visit.edits_at.get(tap, [])
+        rows = _ChosenRows(eager, _by_token(q), keys.float(), values.float(), positions_for, cuts)
+        output = rows.with_cuts(output.flatten(0, 1)).view(output.shape)
+        return output, rows.patterns(visit.rows.cpu().numpy()) if tap in visit.taps else None
+
+
+@dataclass(frozen=True)
+class _ChosenRows:
+    """Attention of any of a pass's tokens over all of its keys."""
+
+    eager: Callable[..., tuple[TokensFirst, Tensor | None]]
+    queries: Heads
+    keys: Heads
+    values: Heads
+    positions_for: Callable[[_Rows], KeyPositions]
+    cuts: Sequence[PassEdit]
+
+    def with_cuts(self, output: Heads) -> Heads:
+        if not self.cuts:
+            return output
+        output = output.clone()
+        for rows in self._pieces(np.unique(np.concatenate([cut.tokens for cut in self.cuts]))):
+            output[rows] = self._attend(rows, self.positions_for(rows))[0].to(output.dtype)
+        return output
+
+    def patterns(self, rows: _Rows) -> _Weights:
+        """With keys by their position in each row's own sequence."""
+        parts = [self.queries.new_zeros(0, self.queries.shape[1], 1, dtype=torch.float32)]
+        for piece in self._pieces(rows):
+            positions = self.positions_for(piece)
+            _, weights = self._attend(piece, positions)
+            row, key = np.nonzero(positions != UNSEEN)
+            parts.append(weights.new_zeros(*weights.shape[:2], positions.max() + 1))
+            parts[-1][row, :, positions[row, key]] = weights[row, :, key]
+        tap = Tap(PATTERN, 0)
+        return concatenated([{tap: part} for part in parts])[tap]
+
+    def _pieces(self, rows: _Rows) -> Iterator[_Rows]:
+        n_rows = max(_WEIGHTS_AT_ONCE // (self.queries.shape[1] * len(self.keys)), 1)
+        return (rows[start : start + n_rows] for start in range(0, len(rows), n_rows))
+
+    def _attend(self, rows: _Rows, positions: KeyPositions) -> tuple[Heads, _Weights]:
+        visible = torch.from_numpy(self._visible(rows, positions)).to(self.keys.device)
+        mask = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+        q, k, v = (x.transpose(0, 1)[None] for x in (self.queries[rows], self.keys, self.values))
+        output, weights = self.eager(q.float(), k, v, mask.transpose(0, 1)[None])
+        assert weights is not None
+        # A query that is cut off from every key would otherwise attend to all of them alike.
+        sees_any = visible.any(-1, keepdim=True)
+        return output[0] * sees_any, weights[0].transpose(0, 1) * sees_any
+
+    def _visible(self, rows: _Rows, positions: KeyPositions) -> Bool[np.ndarray, "row head key"]:
+        """The axis of heads has length 1 if they are all treated alike."""
+        by_head = any(cut.edit.heads is not None for cut in self.cuts)
+        visible = (positions != UNSEEN)[:, None].repeat(self.queries.shape[1] if by_head else 1, 1)
+        for cut in self.cuts:
+            assert isinstance(cut.edit.change, Cut)
+            chosen = np.flatnonzero(np.isin(rows, cut.tokens))
+            heads = (
+                np.arange(visible.shape[1]) if cut.edit.heads is None else np.array(cut.edit.heads)
+            )
+            is_cut = np.isin(positions[chosen], cut.edit.change.positions or [])
+            visible[np.ix_(chosen, heads)] &= ~is_cut[:, None]
+        return np.asarray(visible)
+
+
+def _by_token(x: HeadsFirst) -> Heads:
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _positions_in_batch(
+    mask: Float[Tensor, "batch 1 query key"] | None, n_lines: int, length: int, rows: _Rows
+) -> KeyPositions:
+    """On the plain path. Without a mask, attention is causal."""
+    line, query = np.divmod(rows, length)
+    if mask is None:
+        return in_batch(np.arange(length) <= query[:, None], line, n_lines)
+    of_rows = mask.expand(n_lines, -1, -1, -1)[line, 0, query, :length].cpu()
+    return in_batch((of_rows if mask.dtype == torch.bool else of_rows == 0).numpy(), line, n_lines)
