@@ -55,10 +55,18 @@ def betting_p_value(losses: Float[np.ndarray, " group"], risk: float, confidence
     return math.exp(-max(log_wealth.max(), 0))
 
 
-def n_groups_needed(mean_loss: float, risk: float, *, confidence: float = 0.95) -> int | None:
+def n_groups_needed(
+    mean_loss: float, risk: float, *, confidence: float = 0.95, binomial: bool = False
+) -> int | None:
     """The fewest groups at which this loss would pass, or None if a million would not."""
+
+    def p_value(n_groups: int) -> float:
+        if binomial:
+            return float(special.bdtr(math.ceil(n_groups * mean_loss - 1e-9), n_groups, risk))
+        return risk_p_value(mean_loss, n_groups, risk)
+
     n_groups = 1
-    while risk_p_value(mean_loss, n_groups, risk) > 1 - confidence:
+    while p_value(n_groups) > 1 - confidence:
         n_groups += 1 + n_groups // 1000  # one at a time, then in steps of 0.1%
         if n_groups > 10**6:
             return None

@@ -124,7 +124,9 @@ def certify(
     if gate != FULL_DEPTH:
         return gate, replace(test.certificate(gate, calibration), rival=_rival(gate, calibration))
     failed = test.certificate(family[0], calibration)
-    n_needed = n_groups_needed(failed.added_error, risk, confidence=confidence)
+    n_needed = n_groups_needed(
+        failed.added_error, risk, confidence=confidence, binomial=groups_are_rows
+    )
     return gate, replace(failed, n_groups_needed=n_needed)
 
 

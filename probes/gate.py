@@ -35,7 +35,7 @@ class Gate:
     """Exit at the first head, from `earliest` on, whose confidence is at least `threshold`."""
 
     threshold: float | Sequence[float] | None = None
-    """One for all heads, or each head's own. None never exits early."""
+    """One for all heads, or one for each but the last. None never exits early."""
     earliest: int = 0
     """Counted in heads."""
     agree: bool = False

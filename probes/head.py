@@ -100,6 +100,8 @@ class LinearHead:
         """A fitted scikit-learn estimator that takes raw activations."""
         from sklearn.linear_model import LogisticRegression, Ridge
 
+        if self.query is not None:
+            raise ProbeError("An attention probe pools tokens itself, which no estimator does.")
         self._check_linear()
         weight = self.weight.double().numpy() / self.temperature
         bias = self.bias.double().numpy() / self.temperature

@@ -54,6 +54,17 @@ def interval(estimate: Estimate, confidence: float = 0.95) -> Interval:
     return Interval(value, value - half_width, value + half_width)
 
 
+def gain_interval(estimate: Estimate, n_rows: int, confidence: float = 0.95) -> Interval:
+    """For a difference between two shares of the same rows.
+
+    Half a row more is counted on which each is the better (Agresti and Min, 2005). Otherwise a
+    few wins and no loss would seem certain.
+    """
+    value, _, high = interval(estimate, confidence)
+    half_width = np.hypot(high - value, special.ndtri((1 + confidence) / 2) / n_rows)
+    return Interval(value, np.maximum(value - half_width, -1), np.minimum(value + half_width, 1))
+
+
 def group_numbers(groups: ArrayLike) -> Int[np.ndarray, " row"]:
     """Each row's group as a number from 0, in the sorted order of the groups."""
     _, numbers = np.unique(groups, return_inverse=True)
@@ -93,7 +104,7 @@ def bounded_interval(
     n_kish = group_sizes.sum() ** 2 / (group_sizes**2).sum()
     n_effective = n_kish
     if variance > 1e-12:
-        n_effective = np.clip(share * (1 - share) / variance, n_kish, np.size(groups))
+        n_effective = np.clip(share * (1 - share) / variance, 1, np.size(groups))
 
     z = special.ndtri(0.975)
     if n_effective > n_kish:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -83,24 +83,46 @@ def balanced_accuracy(outputs: Outputs, y: Outputs, groups: ArrayLike) -> Interv
 
 
 def auroc(
-    probabilities: Outputs, y: Outputs, groups: ArrayLike, weights: RowWeights | None = None
+    probabilities: Outputs,
+    y: Outputs,
+    groups: ArrayLike,
+    weights: RowWeights | None = None,
+    *,
+    folds: Int[np.ndarray, " row"] | None = None,
 ) -> Interval:
     """The mean over classes of one against the rest, where both occur.
 
-    Its variance is DeLong's, with groups as the units (Obuchowski, 1997).
+    Its variance is DeLong's, with groups as the units (Obuchowski, 1997). With the `folds` of a
+    cross-validation, whose heads are not on one scale, rows are compared only within a fold.
     """
     group = group_numbers(groups)
     weights = np.ones(len(y)) if weights is None else weights
+    folds = np.zeros(len(y), int) if folds is None else folds
     areas = []
     for in_class, scores in zip((y > 0).numpy().T, probabilities.numpy().T, strict=True):
-        if in_class.any() and not in_class.all():
-            _, rank = np.unique(scores, return_inverse=True)
-            positive = weights * in_class
-            negative = weights * ~in_class
-            of_positives = _mean(_share_below(rank, negative), positive, group)
-            of_negatives = _mean(1 - _share_below(rank, positive), negative, group)
-            areas.append(of_positives + of_negatives - of_positives[0])
+        positive = weights * in_class
+        negative = weights * ~in_class
+        wins = np.zeros(len(y))
+        has_rivals = np.zeros(len(y), bool)
+        for fold in (folds == number for number in np.unique(folds)):
+            if in_class[fold].any() and not in_class[fold].all():
+                _, rank = np.unique(scores[fold], return_inverse=True)
+                over_negatives = _share_below(rank, negative[fold])
+                wins[fold] = np.where(
+                    in_class[fold], over_negatives, 1 - _share_below(rank, positive[fold])
+                )
+                has_rivals[fold] = True
+        if has_rivals.any():
+            of_positives = _mean(wins, positive * has_rivals, group)
+            of_negatives = _mean(wins, negative * has_rivals, group)
+            area = of_positives + of_negatives - of_negatives[0]
+            areas.append(area[0] + (area - area[0]) * _dependence(len(np.unique(folds))))
     return _mean_of_classes(areas, group)
+
+
+def _dependence(n_folds: int) -> float:
+    """The most by which a standard error grows because folds train each other's heads."""
+    return float(np.sqrt(1 + (n_folds - 3) / (n_folds - 2))) if n_folds > 3 else 1.0
 
 
 def _share_below(rank: np.ndarray, weights: RowWeights) -> Float[np.ndarray, " row"]:

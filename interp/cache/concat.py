@@ -10,13 +10,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
+
 from caches import Manifest, Store, Transaction
 from caches.manifest import SHARDS, Run, Settings, differences
 from caches.shards import Shard, write_shard
 from caches.transaction import DEPEND_ON_IDENTITY
 from interp.arguments import CACHE, checked, dict_of, list_of
+from interp.cache.groups import joined_groups
 from interp.cache.reading import Cache
 from interp.cache.records import Record
+from interp.cache.sources import sources
 from interp.defaults import VERSION
 from interp.errors import InputError
 from interp.layers import Layer
@@ -31,8 +35,10 @@ def concat(
     """A new cache of all their examples, at the layers that they all have.
 
     It is written to `out`, or to a folder that lasts as long as the returned cache. The label
-    `source` is each example's cache: its name, or its number. If two caches have an id in common,
-    all ids get that and a slash in front. Groups of one name are one group.
+    `source` is each example's cache: its name, or its number. A label that had this name becomes
+    `earlier_source`. If two caches have an id in common, all ids get the source and a slash in
+    front. Groups of one name are one group, and so are those with the same image, or the same text
+    in another template.
     """
     named = dict(caches if isinstance(caches, Mapping) else enumerate(caches))
     if not named:
@@ -76,15 +82,33 @@ def _records(caches: Mapping[str, Cache] | Mapping[int, Cache]) -> list[Record]:
     if not counts:
         raise InputError("The caches have no examples.")
     ids_clash = max(counts.values()) > 1
+    group_of = _linked_groups(list(caches.values()))
     return [
         replace(
             record,
             id=f"{name}/{record.id}" if ids_clash else record.id,
-            labels={SOURCE: name, **record.labels},
+            group=group_of[record.group],
+            labels=_with_label(record.labels, SOURCE, name),
         )
         for name, cache in caches.items()
         for record in cache.examples
     ]
+
+
+def _linked_groups(caches: Sequence[Cache]) -> dict[str, str]:
+    """For each group, the one that stands for all that a source in two caches links it with."""
+    by_cache = sources(caches)
+    n_caches = Counter(source for by_id in by_cache for source in set(by_id.values()))
+    groups = [record.group for cache in caches for record in cache.examples]
+    every_source = [source for by_id in by_cache for source in by_id.values()]
+    links = [source if n_caches[source] > 1 else n for n, source in enumerate(every_source)]
+    return joined_groups(groups, pd.factorize(pd.Series(links, dtype=object))[0])
+
+
+def _with_label(labels: Mapping[str, object], name: str, value: object) -> Mapping[str, object]:
+    if name in labels:
+        labels = _with_label(labels, f"earlier_{name}", labels[name])
+    return {**labels, name: value}
 
 
 def _copy(

@@ -26,13 +26,21 @@ def has_images(cache: Cache) -> bool:
     return all(record.images for record in cache.examples)
 
 
-def pixels(cache: Cache, table: pd.DataFrame, side: int) -> Float[np.ndarray, "row side*side*3"]:
-    """What lies inside each row's box, or else its example's first image, from -1 to 1."""
+def most_images(cache: Cache) -> int:
+    return max(len(record.images) for record in cache.examples)
+
+
+def pixels(
+    cache: Cache, table: pd.DataFrame, side: int, n_images: int = 1
+) -> Float[np.ndarray, "row value"]:
+    """What lies inside each row's box, or else in its example's first `n_images`, from -1 to 1."""
     boxes = row_boxes(cache, table)
-    if boxes is None:
-        boxes = np.tile([0.0, 0.0, 1.0, 1.0], (len(table), 1))
-        table = table.assign(image=0)
-    return pixels_in(cache, table, boxes, side)
+    if boxes is not None:
+        return pixels_in(cache, table, boxes, side)
+    whole = np.tile([0.0, 0.0, 1.0, 1.0], (len(table), 1))
+    last = table["id"].map({record.id: len(record.images) - 1 for record in cache.examples})
+    by_image = (table.assign(image=last.clip(upper=index)) for index in range(n_images))
+    return np.hstack([pixels_in(cache, rows, whole, side) for rows in by_image])
 
 
 def pixels_in(

@@ -179,9 +179,11 @@ def _evenly_spaced(length: int, *, at_most: int) -> list[int]:
 
 def _print_values(axes: Axes, heatmap: AxesImage, values: Float[np.ndarray, "y x"]) -> None:
     is_light = np.asarray(heatmap.to_rgba(values))[..., :3] @ [0.3, 0.6, 0.1] > 0.5
+    spread = np.nanmax(values) - np.nanmin(values)
+    n_digits = int(np.clip(1 - np.floor(np.log10(spread or 1)), 2, 4))
     for y, x in np.argwhere(np.isfinite(values)):
         colour = "black" if is_light[y, x] else "white"
-        axes.text(x, y, f"{values[y, x]:z.2f}", color=colour, ha="center", va="center")
+        axes.text(x, y, f"{values[y, x]:z.{n_digits}f}", color=colour, ha="center", va="center")
 
 
 def _name_ticks(axis: Axis, names: pd.Index) -> None:

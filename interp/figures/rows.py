@@ -32,7 +32,7 @@ def components(
         points = axes.scatter(shown["pc1"], shown["pc2"], size, values, lw=0)
         figure.colorbar(points, label=label)
     else:
-        names = values.map(str)
+        names = values.map(str).where(values.notna(), "(no label)")
         commonest = names.value_counts().index[: len(COLOURS) - 1]
         colours = {"(others)": COLOURS[-1], **dict(zip(commonest, COLOURS, strict=False))}
         names = names.where(names.isin(commonest), "(others)")

@@ -113,7 +113,9 @@ class Predictor:
             blocks = [*blocks, *self._runner.blocks_run(tap, start=start)]
             now = head(torch.stack([self._features(example, head) for example in undecided]))
             check_finite(now)
-            exits = self.policy.gate.accepts(number, now, before) | (head is heads[-1])
+            exits = torch.ones(len(now), dtype=torch.bool)
+            if head is not heads[-1]:
+                exits = self.policy.gate.accepts(number, now, before)
             staying = []
             for example, probabilities, leaves in zip(undecided, now, exits.tolist(), strict=True):
                 if leaves:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from interp.cache.raw_features import has_images, pixels, pixels_in, row_boxes, text_of
+from interp.cache.raw_features import has_images, most_images, pixels, pixels_in, row_boxes, text_of
 from interp.cache.stored_rows import label_column
 from interp.errors import InputError
 from interp.mazes.task.features import local_features
@@ -30,10 +30,12 @@ def baseline_outputs(task: Task, own: Mapping[str, FeaturesOf], seed: int) -> di
         return np.concatenate([features_of(part) for part in task.parts], dtype=np.float32)
 
     outputs = {"majority": learners.constant(task)}
-    if (one_hot := _one_hot_places(task)) is not None:
-        outputs["position"] = learners.linear(task, one_hot)
+    if (place := _place_features(task)) is not None:
+        outputs["position"] = learners.linear(task, place)
     if all(has_images(part.cache) for part in task.parts):
-        outputs["pixels"] = learners.linear(task, of_all_rows(_pixels))
+        n_images = max(most_images(part.cache) for part in task.parts)
+        values = of_all_rows(lambda rows: pixels(rows.cache, rows.table, _PIXEL_SIDE, n_images))
+        outputs["pixels"] = learners.linear(task, values)
         if all(row_boxes(part.cache, part.table) is not None for part in task.parts):
             outputs["place_and_look"] = learners.linear_or_forest(
                 task, of_all_rows(_place_and_look), seed
@@ -50,15 +52,15 @@ def baseline_outputs(task: Task, own: Mapping[str, FeaturesOf], seed: int) -> di
     return outputs
 
 
-def _one_hot_places(task: Task) -> Features | None:
+def _place_features(task: Task) -> Features | None:
     place = places(task)
     if place is None or len(place) * len(np.unique(place)) > _MAX_ONE_HOT_SIZE:
         return None
-    return np.asarray(place[:, None] == np.unique(place))
-
-
-def _pixels(rows: Labelled) -> Features:
-    return pixels(rows.cache, rows.table, _PIXEL_SIDE)
+    one_hot = place[:, None] == np.unique(place)
+    boxes = [box for part in task.parts if (box := row_boxes(part.cache, part.table)) is not None]
+    # Places that seldom repeat are told apart by their coordinates.
+    coordinates = np.concatenate(boxes) if len(boxes) == len(task.parts) else place[:, None]
+    return np.hstack([one_hot, coordinates], dtype=np.float32)
 
 
 def _place_and_look(rows: Labelled) -> Features:
@@ -76,14 +78,12 @@ def _maze(rows: Labelled) -> Features:
 
 
 def _texts(rows: Labelled) -> list[str]:
-    """Each row's example as text. For a label of tokens, that token and the labelled one before."""
+    """Each row's example as text. For a label of tokens, that token and the stored one before."""
     is_of_tokens = any(rows.targets[0] in record.token_labels for record in rows.cache.examples)
     if not is_of_tokens or rows.covering:
         return _example_texts(rows)
-    table = rows.table
-    before = table.groupby("id")["token_id"].shift(fill_value=-1)
-    table = table.assign(before=before)
-    return [f"this{t.token_id} after{t.before} {t.token_text}" for t in table.itertuples()]
+    tokens = rows.table.assign(before=rows.tokens_before)
+    return [f"this{t.token_id} after{t.before} {t.token_text}" for t in tokens.itertuples()]
 
 
 def _example_texts(rows: Labelled) -> list[str]:

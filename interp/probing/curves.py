@@ -59,7 +59,8 @@ def _more_scores(task: Task, outputs: Targets) -> dict[str, float]:
     groups = task.tested_groups
     scores: dict[str, Interval] = {}
     if task.classes:
-        scores["auroc"] = metrics.auroc(outputs, y, groups)
+        folds = np.repeat(range(len(task.folds)), [len(fold.test) for fold in task.folds])
+        scores["auroc"] = metrics.auroc(outputs, y, groups, folds=folds)
         scores["balanced_accuracy"] = metrics.balanced_accuracy(outputs, y, groups)
     elif y.shape[1] > 1:
         for column, name in enumerate(task.parts.train.targets):

@@ -41,10 +41,10 @@ from interp.probing.methods import Fitter, LayerFits, Method, held_out_outputs
 from interp.probing.origins import group_keys
 from interp.probing.result import Probes
 from interp.probing.tasks import Task, make_task
-from interp.probing.verdict import margins
+from interp.probing.verdict import BY_TARGET, margins
 from interp.results.provenance import Provenance, cache_sources, subset_option
+from interp.rows.pooling import EXAMPLE_POOLS
 from interp.text import Json, Label
-from probes.intervals import Estimate
 from probes.tuning import PENALTIES
 
 _OTHER_COLUMNS = (
@@ -144,9 +144,10 @@ def fit_probes(
         raise InputError("target needs the name of a label, and penalties a number at least.")
     if background is not None and pool != "tokens":
         raise InputError("background is the class of uncovered tokens, so it needs pool='tokens'.")
-    if method == "attention" and (pool or cache.settings["pool"] in ("mean", "last")):
+    if method == "attention" and (pool or cache.settings["pool"] in EXAMPLE_POOLS):
         raise InputError(
-            "The attention probe pools an example's tokens itself, so it takes no pool."
+            "The attention probe pools an example's tokens itself. Capture several tokens of each, "
+            "and give no pool, either then or here."
         )
     covering = Covering(background) if pool == "tokens" else None
     rows_pool = "mean" if method == "attention" else None if covering else pool
@@ -172,6 +173,8 @@ def fit_probes(
     heads = _heads(fitted, plan)
     best = min(fitted.fits, key=lambda of_layer: of_layer.probe[0].tune_loss)
     left_out = list(fitted.task.notes)
+    if rows.n_unlabelled:
+        left_out.append(f"{rows.n_unlabelled:,} examples without the label are left out.")
     if rows.leaves_out_first_token and rows.n_at_first_token:
         left_out.append(first_token_note(rows.n_at_first_token))
 
@@ -220,22 +223,28 @@ def _with_baselines(
     task = fitted.task
     if taken := set(own) & {*fitted.curve, *_OTHER_COLUMNS}:
         raise InputError(f"A curve has a column {min(taken)!r} already. Rename that baseline.")
-    outputs = baseline_outputs(task, own, seed)
-    estimates: dict[str, Estimate] = {name: task.estimate(x) for name, x in outputs.items()}
-    columns = {name: estimate[0] for name, estimate in estimates.items()}
-    # Across folds the training majority can do worse than any one constant, so that is tried too.
-    estimates["chance"] = task.estimate(learners.best_constant(task, task.tested, len(task.tested)))
     for name, other in random.items():
         if set(other.task.groups[other.task.tested]) != set(task.groups[task.tested]):
             raise InputError(
                 f"The cache {name!r} has rows in other groups, so it cannot be paired."
             )
-        estimates[f"random weights ({name})"] = other.task.estimate(chosen_outputs(other.fits))
-    probes = [task.estimate(held_out_outputs(of_layer.probe)) for of_layer in fitted.fits]
-    limit = 1 if task.classes else np.inf
-    curve = fitted.curve.assign(**columns).join(
-        margins(probes, estimates, task.n_tested_groups, limit=limit)
-    )
+    rivals = {name: (task, outputs) for name, outputs in baseline_outputs(task, own, seed).items()}
+    for name, other in random.items():
+        rivals[f"random weights ({name})"] = (other.task, chosen_outputs(other.fits))
+    columns = {name: of.estimate(outputs)[0] for name, (of, outputs) in rivals.items()}
+    # Across folds the training majority can do worse than any one constant, so that is tried too.
+    rivals["chance"] = (task, learners.best_constant(task, task.tested, len(task.tested)))
+
+    def margins_on(outputs: slice) -> pd.DataFrame:
+        probes = [task.estimate(held_out_outputs(of.probe), outputs) for of in fitted.fits]
+        estimates = {name: of.estimate(values, outputs) for name, (of, values) in rivals.items()}
+        return margins(probes, estimates, task)
+
+    curve = fitted.curve.assign(**columns).join(margins_on(slice(None)))
+    targets = task.parts.train.targets
+    for index, target in enumerate(targets if len(targets) > 1 else ()):
+        curve[BY_TARGET + target] = margins_on(slice(index, index + 1))["beats_baselines"]
+        curve["beats_baselines"] &= curve[BY_TARGET + target]
     curve.attrs["baselines"] = [*curve.filter(["shuffled", "control"]), *columns]
     return curve
 

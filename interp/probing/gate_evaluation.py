@@ -17,7 +17,7 @@ from interp.results.result import Contents, Result
 from interp.text import Json
 from probes import Gate, Readouts
 from probes.gate import fixed_depth
-from probes.intervals import group_mean, interval, share_interval
+from probes.intervals import Interval, gain_interval, group_mean, share_interval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -75,7 +75,11 @@ def evaluate_gate(gate: Gate, heads: Sequence[Head], rows: Readouts, test: Cache
     for name, policy in policies.items():
         is_right = rows.right(policy).numpy()
         accuracy = share_interval(is_right, rows.groups)
-        gain = interval(group_mean(gate_is_right.astype(int) - is_right, rows.groups))
+        gain = gain_interval(
+            group_mean(gate_is_right.astype(int) - is_right, rows.groups), len(is_right)
+        )
+        if policy is gate:
+            gain = Interval(0, 0, 0)
         lines.append(
             {
                 "policy": name,
@@ -84,8 +88,8 @@ def evaluate_gate(gate: Gate, heads: Sequence[Head], rows: Readouts, test: Cache
                 "low": accuracy.low,
                 "high": accuracy.high,
                 "gain": gain.value,
-                "gain_low": max(gain.low, -1),
-                "gain_high": min(gain.high, 1),
+                "gain_low": gain.low,
+                "gain_high": gain.high,
                 "n_groups": len(set(rows.groups)),
             }
         )

@@ -17,6 +17,7 @@ from interp.layers import depth
 from interp.probing import targets
 from interp.probing.gate_evaluation import GateEvaluation, evaluate_gate
 from interp.probing.heads import Head
+from interp.probing.origins import group_key
 from interp.probing.result import Probes
 from interp.probing.splits import check_apart
 from interp.rows.spec import RowSpec
@@ -36,6 +37,8 @@ class EarlyExit:
     """From the shallowest to the reference, which answers if no other does."""
     gate: Gate
     certificate: Certificate | None = None
+    calibration_groups: Sequence[int] = ()
+    """Hashes of those that it was certified on."""
 
     @property
     def spec(self) -> RowSpec:
@@ -46,7 +49,15 @@ class EarlyExit:
         layers = ", ".join(str(head.layer) for head in self.heads)
         if len(self.heads) == 1:
             return f"EarlyExit(layer {layers})\nOne head answers for all, so there is no gate."
-        return f"EarlyExit(layers {layers}, {self.gate})\n{self.certificate or 'Not certified.'}"
+        lines = [
+            f"EarlyExit(layers {layers}, {self.gate})",
+            str(self.certificate or "Not certified."),
+        ]
+        if (last := self.heads[-1]).layer not in ("final", last.n_layers):
+            lines.append(
+                f"Its last head, at layer {last.layer}, was the most accurate on the tuning groups."
+            )
+        return "\n".join(lines)
 
     @checked(test=CACHE)
     def evaluate(self, test: Cache) -> GateEvaluation:
@@ -55,6 +66,9 @@ class EarlyExit:
         `test` holds groups that neither the heads nor the certificate have seen.
         """
         _check_kind(self.heads[0], test)
+        calibration_groups = set(self.calibration_groups)
+        if any(group_key(record.group) in calibration_groups for record in test.examples):
+            raise InputError("The gate was certified on some of these groups. Test it on others.")
         unseen = _unseen_examples(self.heads[0], test, "test")
         return evaluate_gate(self.gate, self.heads, readouts(self.heads, unseen), unseen)
 
@@ -66,6 +80,7 @@ class EarlyExit:
             "n_heads": len(self.heads),
             "gate": asdict(self.gate),
             "certificate": asdict(self.certificate) if self.certificate else None,
+            "calibration_groups": self.calibration_groups,
         }
         with staged(folder) as place:
             for number, head in enumerate(self.heads):
@@ -82,7 +97,9 @@ class EarlyExit:
                 raise ValueError(f"its format is {version}, and this release reads 1 to {VERSION}")
             heads = [Head.load(Path(folder, f"head-{n}")) for n in range(fields["n_heads"])]
             certificate = Certificate(**fields["certificate"]) if fields["certificate"] else None
-            return cls(heads, Gate(**fields["gate"]), certificate)
+            return cls(
+                heads, Gate(**fields["gate"]), certificate, fields.get("calibration_groups", ())
+            )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{folder} does not hold a readable gate: {error}.") from None
 
@@ -129,7 +146,8 @@ def certify_gate(
         risk=risk,
         confidence=confidence,
     )
-    return EarlyExit(heads, gate, certificate)
+    groups = sorted({group_key(record.group) for record in calibration.examples})
+    return EarlyExit(heads, gate, certificate, groups)
 
 
 def best_head(rows: Readouts) -> int:
@@ -178,14 +196,15 @@ def exit_heads(heads: Iterable[Head]) -> list[Head]:
 
 
 def readouts(heads: Sequence[Head], cache: Cache) -> Readouts:
-    """What each head says about a cache's examples, and which answers are right."""
+    """What each head says about a cache's labelled examples, and which answers are right."""
     first = heads[0]
     rows = targets.labelled(cache, first.target, first.pool)
-    if rows.table["id"].tolist() != [record.id for record in cache.examples]:
+    if len(rows.table) > rows.table["id"].nunique():
         raise InputError(
-            "A gate needs one labelled row for each example. Capture the last token, or fit "
+            "A gate needs one row for each example. Capture the last token, or fit "
             "the probes with pool='mean' or pool='concat'."
         )
+    cache = cache.select(rows.table["id"])
     return Readouts(
         probabilities=torch.stack([head.outputs(cache) for head in heads]),
         correct=rows.encoded_for(first.classes) > 0,

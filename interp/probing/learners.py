@@ -77,7 +77,9 @@ def bag_of_words(task: Task, texts: Sequence[str]) -> Targets:
     counters = [
         CountVectorizer(token_pattern=_WORD, max_features=_MAX_NGRAMS),
         CountVectorizer(token_pattern=_WORD, ngram_range=(2, 2), max_features=_MAX_NGRAMS),
-        CountVectorizer(analyzer="char_wb", ngram_range=(1, 4), max_features=_MAX_NGRAMS),
+        CountVectorizer(
+            analyzer="char_wb", ngram_range=(1, 4), lowercase=False, max_features=_MAX_NGRAMS
+        ),
     ]
     # Every text gets one more word, so that no kind of n-gram is ever missing altogether.
     counts = [counter.fit_transform([f"{text} . ." for text in distinct]) for counter in counters]

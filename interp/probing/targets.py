@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from interp.cache.coverage import Covering, with_covering_labels
@@ -79,6 +79,18 @@ class Labelled:
     @cached_property
     def table(self) -> pd.DataFrame:
         return self._all_rows[self._is_kept].reset_index(drop=True)
+
+    @property
+    def tokens_before(self) -> Int[np.ndarray, " row"]:
+        """The id of the stored token before each row, whether or not that has the label, or -1."""
+        before = self._all_rows.groupby("id")["token_id"].shift(fill_value=-1)
+        return np.asarray(before[self._is_kept])
+
+    @property
+    def n_unlabelled(self) -> int:
+        """Examples with rows, but none that has the label."""
+        ids = self._all_rows["id"]
+        return int(ids.nunique() - ids[self._has_value].nunique())
 
     @property
     def groups(self) -> Shaped[np.ndarray, " row"]:

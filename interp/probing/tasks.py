@@ -63,10 +63,11 @@ class Task:
         classify = self.classes is not None
         return metrics.score(outputs, self.y[self.tested], self.tested_groups, classify=classify)
 
-    def estimate(self, outputs: Targets) -> Estimate:
-        y = self.y[self.tested]
+    def estimate(self, outputs: Targets, columns: slice = slice(None)) -> Estimate:
+        """`columns` chooses among several numeric targets."""
+        y = self.y[self.tested, columns]
         return metrics.score_estimate(
-            outputs, y, self.tested_groups, classify=self.classes is not None
+            outputs[:, columns], y, self.tested_groups, classify=self.classes is not None
         )
 
 

@@ -48,7 +48,7 @@ class TopExamples(Result):
     def contents(self) -> Contents:
         note = (
             f"score is the length along the direction, and z counts standard deviations from the "
-            f"mean of all {len(self.scores):,} rows. Each example is shown once at most."
+            f"mean of all {len(self.scores):,} rows. An example is shown once at most at each end."
         )
         shown = self.table.filter(["end", "id", "region", "position", "score", "z", "text"])
         says_nothing = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, get_args
 
@@ -11,11 +11,14 @@ import pandas as pd
 from interp import figures
 from interp.arguments import CACHE, checked, dict_of, one_of
 from interp.cache.reading import Cache
+from interp.cache.sources import Source, sources
 from interp.errors import InputError, about
 from interp.layers import Layer
 from interp.probing.fitting import fit_probes
 from interp.probing.heads import Head
 from interp.probing.methods import Method
+from interp.probing.result import Probes
+from interp.probing.targets import Labelled
 from interp.results.provenance import Provenance, cache_sources, subset_option
 from interp.results.result import Contents, Result
 from interp.text import Json
@@ -69,23 +72,28 @@ def transfer_matrix(
 ) -> Transfer:
     """Fit a probe on each cache, and score it on each one's rows and groups that it has not seen.
 
-    On its own cache, that is the score of `fit_probes`. The caches are of one model and site.
+    An image, or a text in another template, counts as seen. On its own cache, that is the score of
+    `fit_probes`. The caches are of one model and site.
     """
     if len(caches) < 2:
         raise InputError("caches must have two or more to transfer between.")
     if len({(cache.settings["weights"], cache.site) for cache in caches.values()}) > 1:
         raise InputError("A direction means nothing in another model or site. Use `alignment`.")
+    source_of = dict(zip(caches, sources(list(caches.values())), strict=True))
     lines = []
     for name, cache in caches.items():
         with about(f"The cache {name!r}"):
             probes = fit_probes(
                 cache, target, layers=[layer], method=method, pool=pool, baselines=False, seed=seed
             )
+        fitted_on = [*probes.split.train.examples, *probes.split.tune.examples]
+        seen = {source_of[name][record.id] for record in fitted_on}
         for other_name, other in caches.items():
             with about(f"From {name!r} to {other_name!r}"):
-                scores = _scores(probes.best, other, is_own=other_name == name)
-            if other_name == name:
-                scores |= probes.curve.iloc[0].filter(scores).to_dict()
+                if other_name == name:
+                    scores = _own_scores(probes, cache)
+                else:
+                    scores = _scores_elsewhere(probes.best, other, source_of[other_name], seen)
             lines.append({"train": name, "test": other_name, **scores})
     options: dict[str, Json] = {"target": target, "layer": layer, "method": method, "pool": pool}
     options |= {"seed": seed, "examples": {name: subset_option(c) for name, c in caches.items()}}
@@ -93,12 +101,26 @@ def transfer_matrix(
     return Transfer(pd.DataFrame(lines), probes.best.target, probes.curve["metric"][0], provenance)
 
 
-def _scores(head: Head, cache: Cache, *, is_own: bool) -> dict[str, float]:
-    unseen = cache if is_own else cache.select(lambda record: not head.has_seen_group(record))
+def _own_scores(probes: Probes, cache: Cache) -> dict[str, float]:
+    tested = cache if probes.n_folds > 1 else probes.split.test
+    scores = _scores(probes.best, probes.best.rows_of(tested))
+    return scores | dict(probes.curve.iloc[0].filter(scores))
+
+
+def _scores_elsewhere(
+    head: Head, cache: Cache, source_of: Mapping[str, Source], seen: Set[Source]
+) -> dict[str, float]:
+    seen_groups = {
+        r.group for r in cache.examples if source_of[r.id] in seen or head.has_seen_group(r)
+    }
+    unseen = cache.select(lambda record: record.group not in seen_groups)
     if not len(unseen):
         raise InputError("All its groups were fitted on. Give independent examples other groups.")
     rows = head.rows_of(unseen)
-    rows = rows if is_own else rows.without(head.has_seen(rows))
+    return _scores(head, rows.without(head.has_seen(rows)))
+
+
+def _scores(head: Head, rows: Labelled) -> dict[str, float]:
     y = rows.encoded_for(head.classes)
     outputs = head.outputs_for(rows, head.layer)
     score = metrics.score(outputs, y, rows.groups, classify=head.classes is not None)

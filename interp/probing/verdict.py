@@ -1,37 +1,46 @@
 """Whether a probe beats its baselines: paired over groups, and corrected for the layers tried."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from interp.display import layer_names
 from interp.layers import describe
-from probes.intervals import Estimate, Interval, interval
+from interp.probing.tasks import Task
+from probes.intervals import Estimate, Interval, gain_interval, interval
 
 MIN_GROUPS = 10
 """With fewer test groups there is no verdict."""
+BY_TARGET = "beats_baselines_"
+"""With a target's name, the column that says so for that one of several."""
 
 
 def margins(
-    probes: Sequence[Estimate], baselines: Mapping[str, Estimate], n_groups: int, *, limit: float
+    probes: Sequence[Estimate], baselines: Mapping[str, Estimate], task: Task
 ) -> pd.DataFrame:
     """A line for each layer: its margin over the best baseline, and whether it beats them all.
 
-    The intervals hold for all layers at once at 95% (Bonferroni). `limit` bounds a margin.
+    The intervals hold for all layers at once at 95% (Bonferroni).
     """
     confidence = 1 - 0.05 / len(probes)
+    of_margin = partial(gain_interval, n_rows=len(task.tested)) if task.classes else interval
+    has_groups = task.n_tested_groups >= MIN_GROUPS
     best = max(baselines, key=lambda name: np.nan_to_num(baselines[name][0], nan=-np.inf))
     lines = []
     for probe in probes:
-        over = {name: interval(probe - other, confidence) for name, other in baselines.items()}
+        over = {
+            name: of_margin(probe - other, confidence=confidence)
+            for name, other in baselines.items()
+        }
         lines.append(
             {
                 "best_baseline": best,
                 "margin": over[best].value,
-                "margin_low": np.maximum(over[best].low, -limit),
-                "margin_high": np.minimum(over[best].high, limit),
-                "beats_baselines": n_groups >= MIN_GROUPS and all(m.low > 0 for m in over.values()),
+                "margin_low": over[best].low,
+                "margin_high": over[best].high,
+                "beats_baselines": has_groups and all(m.low > 0 for m in over.values()),
             }
         )
     return pd.DataFrame(lines)
@@ -40,7 +49,9 @@ def margins(
 def verdict(curve: pd.DataFrame, chosen: Interval) -> str:
     """`chosen` is the score at the layer that tuning groups chose."""
     first = curve.iloc[0]
-    opening = f"{first.metric} is {chosen.value:.3f} ({chosen.low:.3f} to {chosen.high:.3f})"
+    of_each = curve.filter(like=BY_TARGET)
+    metric = f"the mean {first.metric}" if curve.filter(regex="^r2_").size else first.metric
+    opening = f"{metric} is {chosen.value:.3f} ({chosen.low:.3f} to {chosen.high:.3f})"
     opening = f"For {first.target}, {opening} on {first.n_groups:,} test groups"
     if "beats_baselines" not in curve:
         return f"{opening}. No baselines were fitted, so there is no verdict."
@@ -50,6 +61,12 @@ def verdict(curve: pd.DataFrame, chosen: Interval) -> str:
             f"{MIN_GROUPS}."
         )
     rival = f"the best is {first.best_baseline}, at {first.score - first.margin:.3f}"
+    alone = [name.removeprefix(BY_TARGET) for name in of_each if of_each[name].any()]
+    if alone and not curve["beats_baselines"].any():
+        return (
+            f"{opening}. No layer beats every baseline for all of them, but some do for "
+            f"{', '.join(alone)}."
+        )
     if not curve["beats_baselines"].any():
         return (
             f"{opening}. No layer is shown to beat every baseline ({rival}), so this is no "

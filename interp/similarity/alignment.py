@@ -116,10 +116,12 @@ def _mutual_neighbours(rows: PairedRows, k: int) -> Float[np.ndarray, "layer oth
         torch.stack([_nearest(x, are_apart, k, seed) for x in layers], dim=1).float()
         for seed, layers in enumerate([rows.first_layers(), rows.second_layers()])
     )
-    in_common = down @ across.mT / k
+    # A pair of neighbours involves two groups: the row's, and its neighbour's.
+    in_common = (down @ across.mT + down.transpose(0, 2) @ across.permute(2, 0, 1)) / k
     sums = in_common.new_zeros(rows.n_groups, *in_common.shape[1:], dtype=torch.float64)
     sums.index_add_(0, torch.from_numpy(rows.group), in_common.double())
-    return np.apply_along_axis(ratio, -1, sums.movedim(0, -1).numpy(), np.bincount(rows.group))
+    counts = 2 * np.bincount(rows.group)
+    return np.apply_along_axis(ratio, -1, sums.movedim(0, -1).numpy(), counts, n_ends=2)
 
 
 def _nearest(

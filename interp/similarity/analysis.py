@@ -14,7 +14,8 @@ from interp import figures
 from interp.arguments import CACHE_OR_FOLDER, FUNCTION, ID, INDEX, checked, dict_of
 from interp.cache.reading import Cache, Record, open_cache
 from interp.cache.tables import label_name
-from interp.errors import InputError
+from interp.display import layer_names
+from interp.errors import InputError, about
 from interp.layers import Layers, choose_layers
 from interp.results.files import file_name
 from interp.results.provenance import Provenance, cache_sources, subset_option
@@ -59,7 +60,8 @@ class Similarity(Result):
         """Every difference at the deepest layer."""
         table = headline(self.curves)
         for name, curves in self.beside.items():
-            values = headline(curves)[["condition", "measure", "value"]]
+            at_that_layer = curves[layer_names(curves) == layer_names(self.curves).iloc[-1]]
+            values = at_that_layer[["condition", "measure", "value"]]
             table = table.merge(values.rename(columns={"value": f"value in {name}"}), how="left")
         return table
 
@@ -145,7 +147,10 @@ def similarity_analysis(
     )
     curves, gaps = measure(cache)
     differences = differences_table(gaps)
-    other_curves = {name: measure(other).curves for name, other in others.items()}
+    other_curves = {}
+    for other_name, other in others.items():
+        with about(f"The cache {other_name!r}"):
+            other_curves[other_name] = measure(other).curves
 
     compared = f"classes of {label}" if label else "places"
     notes = [
@@ -163,7 +168,7 @@ def similarity_analysis(
             notes.append(f"No class matrix: {error}")
         else:
             by_class = by_class if by_class.notna().any(axis=None) else None
-    cka = {}
+    cka: dict[str | None, pd.DataFrame] = {}
     for name in [None, *others] if controls else ():
         try:
             cka[name] = layer_cka(cache, None if name is None else others[name], seed=seed)

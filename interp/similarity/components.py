@@ -78,7 +78,9 @@ def pca(
     table = cache.table(pool=read_pool)[is_kept].reset_index(drop=True)
     column = label_column(label_name(cache, label)[0]) if label else None
     if column and column not in table:
-        raise InputError(f"These rows have no label {label!r}. Choose another pool.")
+        raise InputError(
+            f"{label!r} is a label of other rows than these. For one of regions, give no pool."
+        )
 
     def batches() -> Iterator[Float[Tensor, "row d"]]:
         start = 0

@@ -27,12 +27,11 @@ class Cosines(NamedTuple):
     """Of (x - mean) / spread."""
 
 
-class RawInput(NamedTuple):
+class RawInputs(NamedTuple):
     """The same measures with no model."""
 
-    name: str
-    """"pixels" or "words"."""
-    means: Means
+    by_name: dict[str, Means]
+    """Of "pixels" and of "words"."""
     of_tokens: Means
     """With each visual token's pixels in place of its activations, where tokens are pooled."""
 
@@ -67,7 +66,7 @@ def measure_with_controls(pairs: Pairs, vectors: LayerVectors) -> dict[Measure, 
     }
 
 
-def columns_of(measure: Measure, cosines: Cosines, raw_input: RawInput | None) -> Columns:
+def columns_of(measure: Measure, cosines: Cosines, raw_inputs: RawInputs) -> Columns:
     raw, centred, standardised = cosines
     limit = np.inf if measure.is_difference else 1
     value, low, high = _within(limit, raw.estimate)
@@ -83,11 +82,11 @@ def columns_of(measure: Measure, cosines: Cosines, raw_input: RawInput | None) -
         "standardised_null": standardised.null_value,
     }
     without_model = []
-    if raw_input:
-        without_model.append(raw_input.means[measure].estimate)
-        columns |= _named(raw_input.name, _within(limit, without_model[-1]))
-    if raw_input and raw_input.of_tokens and measure.is_difference:
-        without_model.append(raw_input.of_tokens[measure].excess)
+    for name, means in raw_inputs.by_name.items():
+        without_model.append(means[measure].estimate)
+        columns |= _named(name, _within(limit, without_model[-1]))
+    if raw_inputs.of_tokens and measure.is_difference:
+        without_model.append(raw_inputs.of_tokens[measure].excess)
         columns |= _named("token_pixels", interval(without_model[-1]))
     is_beyond = _is_beyond_controls(measure, raw, without_model) if measure.is_difference else None
     return columns | {"beyond_controls": is_beyond}

@@ -12,7 +12,7 @@ from interp.cache.first_tokens import without_stray_first_tokens
 from interp.cache.reading import Cache, Record, open_cache
 from interp.errors import InputError, listed
 from interp.layers import Layers, choose_layers, depth
-from interp.similarity.controls import RawInput, columns_of, measure_plain, measure_with_controls
+from interp.similarity.controls import RawInputs, columns_of, measure_plain, measure_with_controls
 from interp.similarity.differences import Gap
 from interp.similarity.labels import choose_comparison, default_by, default_label, split_conditions
 from interp.similarity.pairs import Pairs
@@ -99,7 +99,7 @@ def measure_curves(
         for condition, examples in conditions.items():
             reader = RowReader(examples, comparison, with_tokens=controls)
             pairs = Pairs(reader.rows, _matrices(reader, contrasts), left_out, with_nulls=controls)
-            raw_input = _measure_raw_input(reader, pairs) if controls else None
+            raw_inputs = _measure_raw_inputs(reader, pairs) if controls else RawInputs({}, {})
             for layer in chosen_layers:
                 for measure, cosines in measure_layer(pairs, reader.read(layer)).items():
                     lines.append(
@@ -108,7 +108,7 @@ def measure_curves(
                             "measure": measure.name,
                             "layer": depth(layer, cache.info["n_layers"]),
                             "normed": layer == "final",
-                            **columns_of(measure, cosines, raw_input),
+                            **columns_of(measure, cosines, raw_inputs),
                             "kind": measure.kind,
                             "n_groups": int(cosines.raw.has_group.sum()),
                             "n_pairs": cosines.raw.n_pairs,
@@ -134,10 +134,7 @@ def _matrices(
     return {name: [*map(contrast, reader.examples)] for name, contrast in contrasts.items()}
 
 
-def _measure_raw_input(reader: RowReader, pairs: Pairs) -> RawInput | None:
-    raw_input = reader.raw_input()
-    if raw_input is None:
-        return None
-    name, features = raw_input
+def _measure_raw_inputs(reader: RowReader, pairs: Pairs) -> RawInputs:
+    by_name = {name: pairs.measure(x, None) for name, x in reader.raw_inputs().items()}
     tokens = reader.token_pixels()
-    return RawInput(name, pairs.measure(features, None), pairs.measure(*tokens) if tokens else {})
+    return RawInputs(by_name, pairs.measure(*tokens) if tokens else {})

@@ -25,13 +25,15 @@ class ExchangedLabels:
         groups = []
         for examples in peers.by_layout.values():
             in_layout = sum(map(one_hot, examples))
+            shares = {}
             for example in examples:
-                in_own_group = peers.in_own_group[example]
-                counts = torch.as_tensor(in_layout - sum(map(one_hot, in_own_group)))
-                self._shares.append(
-                    (rows.spans[example], counts / (len(examples) - len(in_own_group)))
-                )
-                groups.append(rows.group_of_example[example])
+                group = rows.group_of_example[example]
+                if group not in shares:
+                    in_own_group = peers.in_own_group[example]
+                    counts = torch.as_tensor(in_layout - sum(map(one_hot, in_own_group)))
+                    shares[group] = counts / (len(examples) - len(in_own_group))
+                self._shares.append((rows.spans[example], shares[group]))
+                groups.append(group)
         self._pairs = AllClassPairs(
             class_index=np.tile(np.arange(rows.n_classes), len(groups)),
             group=np.repeat(groups, rows.n_classes),

@@ -55,7 +55,8 @@ def _conclusion(line: pd.Series) -> str:
     is_slope_down = line["kind"] == "slope" and line["excess_high"] < 0
     if not (line["excess_low"] > 0 or is_slope_down):
         return "is not shown to exceed its null"
-    raw_input = "raw pixels" if "pixels" in line else "words alone"
+    names = {"pixels": "raw pixels", "words": "words alone"}
+    raw_input = " or ".join(names[column] for column in line.filter(names).dropna().index)
     return f"exceeds its null, but {raw_input} may account for some or all of it"
 
 

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.cache.raw_features import has_images, pixels, text_of
+from interp.cache.raw_features import has_images, most_images, pixels, text_of
 from interp.cache.reading import Cache, Record
 from interp.cache.tables import BOX, relative_boxes, tile_tokens
 from interp.errors import InputError
@@ -69,19 +69,25 @@ class RowReader:
             return LayerVectors(stored)
         return LayerVectors(self._pooling(stored), stored if self._with_tokens else None)
 
-    def raw_input(self) -> tuple[str, Float[Tensor, "row feature"]] | None:
-        """The rows' "pixels", or for text their "words", if those tell any apart."""
+    def raw_inputs(self) -> dict[str, Float[Tensor, "row feature"]]:
+        """The rows' "pixels", and for whole examples their "words", if those tell any apart."""
+        inputs = {}
         if has_images(self._cache):
-            return "pixels", torch.from_numpy(pixels(self._cache, self._table, _PIXEL_SIDE))
-        from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
-
-        words = TfidfVectorizer(
-            token_pattern=r"\w+|[^\w\s]", max_features=_N_WORDS, dtype=np.float32
-        )
+            inputs["pixels"] = pixels(
+                self._cache, self._table, _PIXEL_SIDE, most_images(self._cache)
+            )
         texts = [text_of(record) for record in self.examples]
-        if len(set(map(str.strip, texts))) < 2 or len(texts) != len(self._table):
-            return None
-        return "words", torch.from_numpy(words.fit_transform(texts).toarray())
+        if len(set(map(str.strip, texts))) > 1 and self._pool == "mean":
+            from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
+
+            words = TfidfVectorizer(
+                token_pattern=r"\w+|[^\w\s]",
+                lowercase=False,
+                max_features=_N_WORDS,
+                dtype=np.float32,
+            )
+            inputs["words"] = words.fit_transform(texts).toarray()
+        return {name: torch.from_numpy(features) for name, features in inputs.items()}
 
     def token_pixels(self) -> LayerVectors | None:
         """What a layer would be if each token held only its own pixels, which may span regions."""

@@ -8,7 +8,7 @@ mean over all other images' labels, with places held fixed, needs only the mean 
 """
 
 from collections.abc import Collection
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -28,6 +28,7 @@ class Separation:
         """For each example. It is 0 for one that lacks a like or an unlike pair."""
         most_rows = max(span.stop - span.start for span in rows.spans)
         self._weights = lru_cache(_MAX_REMEMBERED_PAIRS // most_rows**2)(self._find_weights)
+        self._group_sums = lru_cache(_MAX_REMEMBERED_PAIRS // most_rows**2)(self._sum_over_group)
         self._peers = rows.peers(np.flatnonzero(self.n_pairs)) if with_null else None
         self._layout_sums = {
             layout: sum(map(self._weights, examples))
@@ -48,8 +49,12 @@ class Separation:
         layout = self._rows.layouts[example]
         in_own_group = self._peers.in_own_group[example]
         total = np.vdot(self._layout_sums[layout], cosines)
-        total -= sum(self.value(member, cosines) for member in in_own_group)
+        total -= np.vdot(self._group_sums(in_own_group[0]), cosines)
         return float(total / (len(self._peers.by_layout[layout]) - len(in_own_group)))
+
+    def _sum_over_group(self, example: int) -> _Weights:
+        assert self._peers
+        return reduce(np.add, map(self._weights, self._peers.in_own_group[example]))
 
     def _find_weights(self, example: int) -> _Weights:
         classes = self._classes[self._rows.spans[example]]

@@ -100,3 +100,29 @@ def test_joined_images_keep_their_regions_and_previews(discs):
     assert torch.equal(joined.regions("5", 1), cache.regions("5", 1))
     assert joined.jpeg("5") == cache.jpeg("5")
     assert interp.top_examples(joined, torch.ones(64), layer=1).figure.axes
+
+
+def test_a_sentence_in_another_template_is_not_held_out(tiny):
+    rng = np.random.default_rng(0)
+    rows = [
+        {
+            "text": "".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz"), 12)),
+            "coin": n % 2,
+            "source": "web",
+        }
+        for n in range(150)
+    ]
+    a, b = (
+        interp.capture(
+            tiny("qwen2"),
+            interp.read_examples(rows, template=template),
+            tokens="all",
+            pool="mean",
+            layers=1,
+        )
+        for template in ("Review: {text}", "Is {text} a comment?")
+    )
+    assert interp.transfer_matrix({"a": a, "b": b}, "coin", layer=1).table["n_rows"].eq(30).all()
+    table = interp.concat({"a": a, "b": b}).table()
+    assert table["group"].value_counts().eq(2).all()
+    assert set(table["source"]) == {"a", "b"} and set(table["earlier_source"]) == {"web"}

@@ -120,7 +120,7 @@ def test_live_answers_equal_the_cached_readout_alone_or_in_a_batch(tiny, family)
     heads = list(interp.fit_probes(cache, "side", baselines=False).heads.values())
     cached = readouts(heads, cache)
     threshold = float(cached.probabilities[0].amax(1).unique()[-12:-10].mean())
-    for gate in (Gate(threshold), Gate(0.6, 1, agree=True), Gate()):
+    for gate in (Gate(threshold), Gate(0.6, 1, agree=True), Gate([threshold, 2.0]), Gate()):
         predict = interp.Predictor(model, interp.EarlyExit(heads, gate))
         singly = [predict(example).iloc[0] for example in examples[:4]]
         batch, exits = predict(examples), cached.exits(gate)
@@ -192,3 +192,5 @@ def test_a_gate_is_judged_beside_every_fixed_depth_and_may_end_at_the_best_head(
     assert to_best.heads[-1].layer == max(on_tuning, key=on_tuning.get) != "final"
     with pytest.raises(interp.InputError, match="fitted on"):
         policy.evaluate(train)
+    with pytest.raises(interp.InputError, match="certified on"):
+        policy.evaluate(calibration)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import balanced_accuracy_score, r2_score, roc_auc_score
@@ -15,6 +16,7 @@ import interp
 from interp.probing import targets
 from interp.probing.folds import make_plan
 from probes import metrics
+from probes.intervals import gain_interval, group_mean
 from probes.networks import Sequences, attend, fit_attention, fit_mlp
 from tests.simulations import activations
 
@@ -195,3 +197,25 @@ def test_the_verdict_needs_groups_and_yields_to_a_users_baseline_and_to_random_w
         ):
             (line,) = interp.fit_probes(cache, "y", **options).curve.itertuples()
             assert line.best_baseline == best and not line.beats_baselines
+
+
+def test_a_target_of_noise_does_not_pass_on_the_strength_of_another(tiny):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(120, 2))
+    examples = [
+        interp.Example(n, f"text {n}", labels={"a": a, "b": b}) for n, (a, b) in enumerate(values)
+    ]
+    cache = interp.capture(tiny("qwen2"), examples, layers=[1])
+    with activations(
+        {str(n): {1: a + rng.normal(size=(1, 64))} for n, (a, _) in enumerate(values)}
+    ):
+        assert interp.fit_probes(cache, ["a", "b"]).verdict.endswith(
+            "all of them, but some do for a."
+        )
+
+
+def test_a_few_wins_and_no_loss_are_no_sure_gain():
+    for n_wins, is_sure in ((4, False), (7, True)):
+        wins = np.arange(175) < n_wins
+        assert (binomtest(n_wins, n_wins).pvalue < 0.05) == is_sure
+        assert (gain_interval(group_mean(wins, range(175)), 175).low > 0) == is_sure

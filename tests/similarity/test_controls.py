@@ -161,11 +161,13 @@ def test_mutual_neighbours_match_a_loop(two_models):
         return set(sorted(others, key=lambda other: -x[row] @ x[other])[:4])
 
     a, b = two_models[0].vectors(1), two_models[1].vectors(3)
-    shares = np.array([len(neighbours(a, row) & neighbours(b, row)) / 4 for row in range(36)])
+    pairs = [(row, other) for row in range(36) for other in neighbours(a, row) & neighbours(b, row)]
+    without = [sum(g not in (i // 3, j // 3) for i, j in pairs) / (4 * 30) for g in range(12)]
+    value = len(pairs) / (4 * 36)
+    high = value + stats.t.ppf(0.975, 11) * np.sqrt(11 * np.var(without))
     result = interp.alignment(*two_models, metric="mutual-knn", k=4)
     (got,) = result.table.query("layer == 1 and other_layer == 3").itertuples()
-    _, high = stats.ttest_1samp(shares.reshape(-1, 3).mean(1), 0).confidence_interval()
-    assert [got.value, got.high, got.chance] == pytest.approx([shares.mean(), high, 4 / 33])
+    assert [got.value, got.high, got.chance] == pytest.approx([value, high, 4 / 33])
     assert result.figure.axes
 
 
