@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -41,6 +42,8 @@ class Options:
     """auto is a regression for floats, and for integers of over 20 values."""
     beside: list[Path] = field(default_factory=list)
     """Caches of other models to draw alongside. One of random weights is also a baseline."""
+    by_head: bool = False
+    """Probe each attention head on its own, in a cache with the site heads."""
     no_controls: bool = False
     """Leave out the baselines."""
     seed: int = 0
@@ -50,8 +53,11 @@ class Options:
 def run(options: Options) -> None:
     from interp.results.files import file_name
 
-    probes = interp.fit_probes(
-        interp.open_cache(options.cache).at(options.site),
+    cache = interp.open_cache(options.cache).at(options.site)
+    fit = partial(interp.probes_by_head if options.by_head else interp.fit_probes, cache)
+    if options.beside:
+        fit = partial(fit, beside={str(path): path for path in options.beside})
+    probes = fit(
         options.target,
         layers=words(options.layers),
         pool=options.pool,
@@ -60,11 +66,13 @@ def run(options: Options) -> None:
         folds=options.folds,
         task=options.task,
         baselines=not options.no_controls,
-        beside={str(path): path for path in options.beside},
         seed=options.seed,
     )
-    out = probes.save(options.out or options.cache / f"probe-{file_name(probes.best.target)}")
-    print(f"{probes}\n\nThe curve, its figure and the heads are in {out}")
+    name = f"probe-{file_name(str(probes.provenance.options['target']))}"
+    out = probes.save(
+        options.out or options.cache / (f"{name}-by-head" if options.by_head else name)
+    )
+    print(f"{probes}\n\nThe results are in {out}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -35,6 +35,10 @@ class Options:
     """The id of the example for the heatmaps. By default the first of each condition."""
     reference: list[int] | None = None
     """The heatmaps' region: its number, or a maze cell's row and column. By default 0, or 3 9."""
+    by_head: bool = False
+    """Measure each attention head on its own, in a cache with the site heads."""
+    measure: str | None = None
+    """With --by-head: the one that heads are ranked by. By default the first gap."""
     no_controls: bool = False
     """Leave out the nulls, raw pixels or words, centred and standardised cosine, and CKA."""
     seed: int = 0
@@ -45,6 +49,18 @@ def run(options: Options) -> None:
     from interp.mazes.analysis import holds_mazes, maze_analysis
 
     cache = interp.open_cache(options.cache).at(options.site)
+    if options.by_head:
+        by_head = interp.similarity_by_head(
+            cache,
+            options.label,
+            measure=options.measure,
+            layers=words(options.layers),
+            by=options.by,
+            controls=not options.no_controls,
+        )
+        out = by_head.save(options.out or options.cache / "similarity-by-head")
+        print(f"{by_head}\n\nThe table of all heads and its figure are in {out}")
+        return
     reference = options.reference or []
     is_mazes = holds_mazes(cache)
     if len(reference) > (2 if is_mazes else 1):

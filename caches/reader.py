@@ -122,13 +122,15 @@ class Entries:
         by_key = self._store.holders(name).by_key
         return [len(by_key[key].entries[key]) for key in self._keys]
 
-    def read(self, name: str, dtype: torch.dtype | None = None) -> Shaped[Tensor, "row ..."]:
-        """The entries' rows end to end, in memory of their own."""
+    def read(
+        self, name: str, dtype: torch.dtype | None = None, *, part: int | None = None
+    ) -> Shaped[Tensor, "row ..."]:
+        """The entries' rows end to end, in memory of their own. `part` indexes each row."""
         by_shard = self._located(self._store.holders(name))
         n_rows = sum(int(copies.lengths.sum()) for copies in by_shard.values())
         rows = None
         for shard, copies in by_shard.items():
-            stored = shard.tensor(name)
+            stored = shard.tensor(name) if part is None else shard.tensor(name)[:, part]
             if rows is None:
                 rows = torch.empty(n_rows, *stored.shape[1:], dtype=dtype or stored.dtype)
             copies.apply(stored, rows)

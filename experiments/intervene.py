@@ -20,23 +20,50 @@ from interp.layers import Layer, Layers, choose_layers
 if TYPE_CHECKING:
     from interp import Example, Model, Result
 
+_N_MAZES = 8
+_N_REFERENCES = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options(InputOptions, AnswerOptions, ModelOptions):
     """Edit a model's activations and measure what changes, beside a control."""
 
-    method: Positional[Literal["patch", "ablate", "erase", "steer", "lens"]] = "patch"
-    """patch and ablate sweep over layers and places. erase removes --target with LEACE. steer adds
-    a direction, and scores held-out examples. lens decodes each layer. With --inputs mazes, patch,
-    ablate and lens use a pair of mazes that differ in one cell."""
+    method: Positional[
+        Literal["patch", "ablate", "knockout", "paths", "logits", "erase", "steer", "lens"]
+    ] = "patch"
+    """patch, ablate and knockout (of attention) sweep over layers and places. paths patches heads
+    through --receivers. logits splits the logit difference by head. erase removes --target with
+    LEACE. steer adds a direction, and scores held-out examples. lens decodes each layer. With
+    --inputs mazes, all but erase and steer use a pair of mazes that differ in one cell."""
     example: str | None = None
     """The id to patch from, ablate or decode. By default the first."""
     into: str | None = None
-    """patch: the id of its counterfactual. By default the second."""
+    """patch, paths: the id of its counterfactual. By default the second."""
+    all: bool = False
+    """Sweep over all the examples. In patch and paths, each is followed by its counterfactual."""
     over: list[str] | None = None
-    """patch, ablate, lens: regions, tokens or spans; or span names and region numbers."""
+    """Sweeps, lens: regions, tokens or spans; or all, last, image, span names, region numbers, a
+    label of regions or its values."""
+    site: str = "residual"
+    """patch, ablate: such as heads, attention, mlp, neurons or vision. knockout: heads."""
+    metric: Literal["logit_difference", "logprob", "kl"] = "logit_difference"
+    """Sweeps: of the two answers, of the first answer, or of the next token."""
+    attribution: bool = False
+    """patch, ablate: estimate the effects from gradients, and measure only a few exactly."""
+    fill: Literal["mean", "zero"] = "mean"
+    """ablate: the mean of the other examples, or zeros."""
+    query: str | None = None
+    """knockout: the tokens that are cut off from each place. By default all the text after it."""
+    window: int | Literal["rest"] = 1
+    """knockout: in how many layers from each."""
+    receivers: tuple[str, ...] = ()
+    """paths: heads, as 9.6 9.9. By default the path leads to the logits."""
+    via: Literal["queries", "keys", "values"] = "queries"
+    """paths: which input of the receivers."""
+    words: list[str] | None = None
+    """lens: words to follow, in place of the likeliest tokens."""
     layers: list[str] | None = None
-    """Such as 0 8 16. By default five from first to last; for erase and steer the middle one."""
+    """Such as 0 8 16. By default all, but five for one example's stream, and one to edit."""
     tokens: str | None = None
     """erase, steer, lens: the tokens that are read, as image, last, all or a span's name."""
     target: str | None = None
@@ -69,18 +96,19 @@ class Options(InputOptions, AnswerOptions, ModelOptions):
 
 
 def run(options: Options) -> None:
-    if options.is_mazes and options.method in ("patch", "ablate", "lens"):
-        (maze,) = options.mazes(1)
-        wall, floor, answers = interp.mazes.pair(maze, cell_size=options.cell_size)
-        examples = [wall, floor]
-        options = replace(options, answers=options.answers or list(answers))
+    if options.is_mazes and options.method not in ("erase", "steer"):
+        mazes = options.mazes(_N_MAZES if options.all or options.method == "ablate" else 1)
+        pairs = [interp.mazes.pair(maze, cell_size=options.cell_size) for maze in mazes]
+        examples = [example for wall, floor, _ in pairs for example in (wall, floor)]
+        if options.method not in ("patch", "paths"):  # the answers are those of the wall
+            examples = examples if options.example else examples[::2]
+        options = replace(options, answers=options.answers or list(pairs[0][2]))
     else:
         options = replace(options, label_columns=options.label_columns + options.answer_columns())
         examples = list(options.examples())
     default = IMAGE_MODEL if any(example.images for example in examples) else TEXT_MODEL
     model = options.open_model(default, for_mazes=options.is_mazes)
-    methods = {"patch": _patch, "ablate": _ablate, "erase": _erase, "steer": _steer, "lens": _lens}
-    result = methods[options.method](options, model, examples)
+    result = _METHODS[options.method](options, model, examples)
     out = result.save(options.out or f"runs/intervene-{options.method}", inputs=options.files())
     print(f"{result}\n\nThe results are in {out}")
 
@@ -88,23 +116,68 @@ def run(options: Options) -> None:
 def _patch(options: Options, model: Model, examples: Sequence[Example]) -> Result:
     return interp.patching_sweep(
         model,
-        _example(examples, options.example, default=0),
-        _example(examples, options.into, default=1),
+        *_pairs(options, examples),
         _answers(options),
+        site=options.site,
         over=_places(options),
-        layers=words(options.layers) or _five_layers(model),
+        layers=_swept_layers(options, model),
+        metric=options.metric,
+        method="attribution" if options.attribution else "exact",
+        seed=options.seed,
     )
 
 
 def _ablate(options: Options, model: Model, examples: Sequence[Example]) -> Result:
+    chosen = _chosen(options, examples)
+    others = [example for example in examples if example is not chosen[0]][:_N_REFERENCES]
     return interp.ablation_sweep(
         model,
-        _example(examples, options.example, default=0),
+        chosen,
         _answers(options),
+        site=options.site,
         over=_places(options),
-        layers=words(options.layers) or _five_layers(model),
+        layers=_swept_layers(options, model),
+        fill=options.fill,
+        reference=others if others and not options.all and options.fill == "mean" else None,
+        metric=options.metric,
+        method="attribution" if options.attribution else "exact",
         seed=options.seed,
     )
+
+
+def _knockout(options: Options, model: Model, examples: Sequence[Example]) -> Result:
+    return interp.knockout_sweep(
+        model,
+        _chosen(options, examples),
+        _answers(options),
+        over=_places(options),
+        query=selection(options.query),
+        layers=words(options.layers),
+        window=options.window,
+        by_head=options.site == "heads",
+        metric=options.metric,
+        seed=options.seed,
+    )
+
+
+def _paths(options: Options, model: Model, examples: Sequence[Example]) -> Result:
+    names = [name.partition(".") for name in words(list(options.receivers)) or ()]
+    if not all(layer.isdecimal() and head.isdecimal() for layer, _, head in names):
+        raise InputError("--receivers takes heads as LAYER.HEAD, such as 9.6.")
+    return interp.path_patching_sweep(
+        model,
+        *_pairs(options, examples),
+        _answers(options),
+        receivers=[(int(layer), int(head)) for layer, _, head in names],
+        via=options.via,
+        over=_places(options),
+        layers=words(options.layers),
+        metric=options.metric,
+    )
+
+
+def _logits(options: Options, model: Model, examples: Sequence[Example]) -> Result:
+    return interp.logit_attribution(model, _chosen(options, examples), _answers(options))
 
 
 def _lens(options: Options, model: Model, examples: Sequence[Example]) -> Result:
@@ -113,7 +186,8 @@ def _lens(options: Options, model: Model, examples: Sequence[Example]) -> Result
         model,
         _example(examples, options.example, default=0),
         tokens=selection(options.tokens) or "last",
-        regions=options.over == ["regions"],
+        regions=options.over == ["regions"] or _places(options) or False,
+        words=options.words,
         layers=layers,
     )
 
@@ -172,15 +246,37 @@ def _example(examples: Sequence[Example], id: str | None, *, default: int) -> Ex
     return examples[ids.index(id)]
 
 
-def _answers(options: Options) -> list[str]:
-    if not options.answers:
+def _chosen(options: Options, examples: Sequence[Example]) -> Sequence[Example]:
+    return examples if options.all else [_example(examples, options.example, default=0)]
+
+
+def _pairs(
+    options: Options, examples: Sequence[Example]
+) -> tuple[Sequence[Example], Sequence[Example]]:
+    if not options.all:
+        return _chosen(options, examples), [_example(examples, options.into, default=1)]
+    if len(examples) % 2:
+        raise InputError(
+            f"Each source is followed by its counterfactual, but there are {len(examples)} "
+            "examples."
+        )
+    return examples[::2], examples[1::2]
+
+
+def _answers(options: Options) -> str | list[str] | None:
+    if not options.given_answers() and options.metric != "kl":
         raise InputError(f"{options.method} needs --answers, two words whose logits are compared.")
-    return options.answers
+    return options.given_answers()
 
 
-def _places(options: Options) -> str | list[str | int]:
+def _places(options: Options) -> str | list[str | int] | None:
     places = [int(word) if word.isdecimal() else word for word in words(options.over) or ()]
-    return places[0] if len(places) == 1 and isinstance(places[0], str) else places
+    return places[0] if len(places) == 1 and isinstance(places[0], str) else places or None
+
+
+def _swept_layers(options: Options, model: Model) -> Layers:
+    is_a_first_look = options.site == "residual" and not options.all
+    return words(options.layers) or (_five_layers(model) if is_a_first_look else None)
 
 
 def _five_layers(model: Model) -> list[Layer]:
@@ -193,6 +289,18 @@ def _one_layer(options: Options, model: Model) -> Layer:
     if more:
         raise InputError(f"{options.method} takes one layer.")
     return layer
+
+
+_METHODS = {
+    "patch": _patch,
+    "ablate": _ablate,
+    "knockout": _knockout,
+    "paths": _paths,
+    "logits": _logits,
+    "erase": _erase,
+    "steer": _steer,
+    "lens": _lens,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -9,6 +9,10 @@ from .cache.reading import open_cache as open_cache
 from .cache.regions import region_similarity as region_similarity
 from .capturing.run import PartDone as PartDone
 from .capturing.run import capture as capture
+from .components.by_head import probes_by_head as probes_by_head
+from .components.by_head import similarity_by_head as similarity_by_head
+from .components.features import features as features
+from .components.ranking import rank_heads as rank_heads
 from .errors import InputError as InputError
 from .examples import Example as Example
 from .inference.answers import answer_logprobs as answer_logprobs
@@ -27,6 +31,9 @@ from .interventions.comparisons import compare_erasure as compare_erasure
 from .interventions.comparisons import compare_steering as compare_steering
 from .interventions.comparisons import steer_by_head as steer_by_head
 from .interventions.comparisons import steer_by_means as steer_by_means
+from .interventions.direct_effects import logit_attribution as logit_attribution
+from .interventions.knockout import knockout_sweep as knockout_sweep
+from .interventions.paths import path_patching_sweep as path_patching_sweep
 from .interventions.steering import steering_sweep as steering_sweep
 from .interventions.steering_study import steering_study as steering_study
 from .interventions.sweeps import ablation_sweep as ablation_sweep

@@ -170,13 +170,13 @@ _LAYER = Rule(
 _SLICE = Rule("a slice", lambda v: isinstance(v, slice) and as_slice(stored_tokens(v)))
 _ANSWER = Rule("an answer", lambda v: v not in ("", [], ()) and (TEXT | _IDS).accepts(v))
 TWO_ANSWERS = list_of(_ANSWER, "a list of two answers, each text or token ids", n=2)
-_ANSWER_LIST = Rule(
+ANSWER_LIST = Rule(
     "a list of answers, each text or token ids",
     lambda v: v and list_of(_ANSWER, "").accepts(v),
     takes_sets=False,
 )
 LABEL_OF_ANSWERS = TEXT.called("the name of a label that holds them")
-ANSWERS = _ANSWER_LIST | LABEL_OF_ANSWERS
+ANSWERS = ANSWER_LIST | LABEL_OF_ANSWERS
 _EDITS = EDIT | list_of(EDIT, "a list of them")
 
 RULES = {

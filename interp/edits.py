@@ -20,8 +20,9 @@ from scipy.linalg import orth
 from torch import Tensor
 
 from caches import digest
-from interp.arguments import ARRAY, NUMBERS, REGIONS, RULES, Rule, checked, of_class
+from interp.arguments import ARRAY, INDEX, NUMBER, NUMBERS, REGIONS, RULES, Rule, checked, of_class
 from interp.changes import Affine, Change, Cut
+from interp.dictionaries import SAE, Dictionary, SetFeature
 from interp.errors import InputError
 from interp.layers import PATTERN, Layer, Layers, Regions, Tap, Tokens, choose_layers
 
@@ -238,6 +239,22 @@ def project_out(
     basis = finite_tensor(orth(units.T, rcond=1e-5)).contiguous()
     change = Affine(keep=1.0, offset=_offset(0.0), left=basis, right=basis.T.contiguous())
     return _edit(change, layer, site, tokens, regions, heads, neurons)
+
+
+@checked(sae=SAE, feature=INDEX, value=NUMBER)
+def set_feature(
+    sae: object,
+    feature: int,
+    value: float,
+    *,
+    layer: Layer,
+    site: str = "residual",
+    tokens: Tokens = "all",
+    regions: Regions = None,
+) -> Edit:
+    """Set one feature of a sparse autoencoder, and keep the error of its reconstruction."""
+    change = SetFeature(Dictionary(sae), feature, float(value))
+    return _edit(change, layer, site, tokens, regions, None, None)
 
 
 @checked(query=RULES["tokens"], key=RULES["tokens"], query_regions=REGIONS, key_regions=REGIONS)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 from scipy import special
+from scipy.sparse import csr_array
 
 Estimate = Float[np.ndarray, " 1+group"]
 """A value on all groups, then without each. Sums and differences of estimates are estimates."""
@@ -79,6 +80,31 @@ def group_mean(values: ArrayLike, groups: ArrayLike, weights: RowWeights | None 
     sums = np.bincount(group, weights * np.asarray(values))
     counts = np.bincount(group, weights)
     return ratio(sums, counts)
+
+
+class ColumnMeans(NamedTuple):
+    value: Float[np.ndarray, " column"]
+    low: Float[np.ndarray, " column"]
+    high: Float[np.ndarray, " column"]
+    n_groups: Int[np.ndarray, " column"]
+
+
+def column_means(
+    values: Float[np.ndarray, "row column"], group: Int[np.ndarray, " row"]
+) -> ColumnMeans:
+    """The `interval` of each column's `group_mean`, all at once. NaN is a missing value."""
+    in_group = csr_array((np.ones(len(group)), (group, np.arange(len(group)))))
+    sums = in_group @ np.nan_to_num(values)
+    counts = in_group @ np.isfinite(values)
+    takes_part = counts > 0
+    n_groups = takes_part.sum(0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        value = sums.sum(0) / counts.sum(0)
+        left_out = (sums.sum(0) - sums) / (counts.sum(0) - counts)
+        deviations = (left_out - (left_out * takes_part).sum(0) / n_groups) * takes_part
+        standard_error = np.sqrt((n_groups - 1) / n_groups * (deviations**2).sum(0))
+    half_width = special.stdtrit(n_groups - 1, 0.975) * standard_error
+    return ColumnMeans(value, value - half_width, value + half_width, n_groups)
 
 
 def share_interval(

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -16,13 +17,14 @@ from tests.reference import MANY
 TENSOR = torch.zeros(2, 3)
 WRONG_FOR = {
     "model": [5, TENSOR],
-    "example source into": [["Hi"], {"prompt": "Hi"}],
-    "examples": [None, 5, b"a.csv"],
+    "example": [1.5, b"Hi"],
+    "examples source into": [None, 5, b"a.csv"],
     "test": [5, b"a.csv"],
     "vectors labels": [TENSOR, {1: "up"}],
     "temperature top_p": [-1, "0.7"],
     "scales explained": [2, ["2"]],
-    "method reference metric onto": ["typo", 5],
+    "method metric onto fill via window": ["typo", 0],
+    "reference sae words receivers": [5, 0.5],
     "cache caches other calibration run fitted_on": [TENSOR, [1, 2]],
     "layer": ["last", 1.5, [1, 2], -1],
     "layers": ["all", [1.5], slice(0, 2)],
@@ -33,26 +35,26 @@ WRONG_FOR = {
         [True, False],
         slice(None, None, -1),
     ],
-    "regions query_regions key_regions": [0.5, [0.5, "a"], {}],
+    "regions query_regions key_regions on": [0.5, [0.5, "a"], {}],
     "heads neurons": [[], -1, "9", [0.5]],
     "over": [[[0, 1]], 0.5],
     "answers": [{"A", "B"}, [], ["A", ""], ["A", 1.5]],
     "id": [1.5, ["0"]],
-    "pair_by site pool target label by task kind column title x y legend reply answer experiment "
+    "measure pair_by site pool target label by task kind column title x y legend reply answer experiment "
     "text name revision ray_address command dtype right prefix": [5, b"a"],
     "edit edits eraser head policy probes figure image maze processor device_map": [TENSOR],
     "toward away of background": [["a", "b"], {}],
     "scale": ["2", float("nan")],
-    "seed random_seed": [1.5, [1]],
+    "seed random_seed token": [1.5, [1]],
     "top max_new_tokens batch_size workers max_image_tokens n_rows n_columns size n_mazes "
-    "max_rows top_k n cell_size folds k n_components": [0, 2.5, "3"],
-    "n_random n_replies n_images index region": [-1, "a"],
+    "max_rows top_k n cell_size folds k n_components steps": [0, 2.5, "3"],
+    "n_exact feature n_random n_replies n_images index region": [-1, "a"],
     "risk confidence": [0, 5, 95, "0.05"],
     "shares": [0, [0.8, 0.2]],
     "split": [5, 0.2, (0.6, 0.2, 0.2)],
     "penalties": [0.1, [-1.0], ["strong"]],
     "progress overwrite controls transfer strict any_of baselines keep_warm thinking signed axes "
-    "centred move_start relative finished trust_remote_code": ["no", 0.5],
+    "by_head centred move_start relative finished trust_remote_code": ["no", 0.5],
     "folder out path stem replies": [5, ""],
     "direction vector values value token_boxes region_boxes": ["up", [["a"]], None],
     "curves curve table": ["similarity.csv", TENSOR],
@@ -76,6 +78,7 @@ FUNCTIONS = [
             "project_out",
             "random_like",
             "block_attention",
+            "set_feature",
         )
     ),
     *(f"figures.{name}" for name in interp.figures.__all__ if name != "five_layers"),
@@ -88,9 +91,9 @@ FUNCTIONS = [
     "EarlyExit.load",
 ]
 METHODS = {
-    "Cache": "add_labels at attention keys shape_at batches example image read read_layer region_boxes regions row_spec select split "
+    "Cache": "add_labels at attention keys shape_at batches example image read read_layer region_boxes region_shapes regions row_spec select split "
     "table token_boxes vectors",
-    "Head": "predict direction save outputs score",
+    "Head": "predict direction draw save outputs score",
     "EarlyExit": "save evaluate",
     "Result": "save",
     "Predictor": "__call__",
@@ -136,6 +139,11 @@ def right(tiny):
         ),
         **dict.fromkeys(["curves", "curve", "table", "labels"], table),
         "away": 0,
+        "on": "image",
+        "column": "odd",
+        "sae": SimpleNamespace(encode=abs, decode=abs),
+        "feature": 0,
+        "value": 1,
         "caches": {"a": cache, "b": cache},
         "explained": [0.5, 0.2],
         "vectors": {1: np.ones(64)},
@@ -165,6 +173,8 @@ def test_each_wrong_argument_is_named(name, right, tmp_path, monkeypatch):
     wrong = WRONG_ARGUMENTS if name == "read_examples" else WRONG
     if name == "load_model":
         right = {"model": "never-loaded"}
+    if name == "figures.features":
+        right = right | {"examples": right["table"]}
     named = [p for p in parameters if p.kind != p.VAR_POSITIONAL]
     required = {p.name: right.get(p.name) for p in named if p.default is p.empty}
     for parameter in parameters:

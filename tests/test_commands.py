@@ -52,7 +52,7 @@ def test_help_imports_nothing_heavy():
         f"import sys, {', '.join(names)}; print({{'torch', 'pandas', 'numpy'}} & set(sys.modules))"
     )
     assert (
-        len(names) == 8
+        len(names) == 9
         and subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
     )
 

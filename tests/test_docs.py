@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[1]
         ("README.md", "runs/mine/manifest.json"),
         ("docs/your-data.md", "runs/photos/similarity/similarity.csv"),
         ("docs/answers.md", "runs/steering/steering.png"),
+        ("docs/circuits.md", "runs/knockout/effect.png"),
         ("docs/api.md", "runs/odd-gate/gate.json"),
         ("docs/architecture.md", "runs/heads/manifest.json"),
         ("docs/cache-format.md", "runs/plain/manifest.json"),

@@ -24,11 +24,7 @@ class StoredPatterns:
 
     def read(self, layer: Layer, onto: Onto | None) -> Float[Tensor, "token head key"]:
         """Sums have the further, last column that `Attended.weights` describes."""
-        if self._summed_onto and onto != self._summed_onto:
-            raise InputError(
-                f"This cache's patterns were summed onto {self._summed_onto} before they were "
-                f"stored, so read them with onto={self._summed_onto!r}."
-            )
+        self.check(onto)
         (n_rows,) = self._entry.lengths("position")
         stored = self._entry.read(str(Tap(PATTERN, layer)))
         pattern = stored.unflatten(0, (n_rows, -1)).transpose(1, 2)
@@ -36,6 +32,19 @@ class StoredPatterns:
             return pattern.contiguous()
         with about(f"Example {self._record.id!r}"):
             return pattern @ self.attended.weights(onto).T
+
+    def stored_weights(self, onto: Onto) -> Float[Tensor, "place stored_key"]:
+        """`Attended.weights`, for the keys as they are stored."""
+        self.check(onto)
+        weights = self.attended.weights(onto)
+        return torch.eye(len(weights)) if self._summed_onto else weights
+
+    def check(self, onto: Onto | None) -> None:
+        if self._summed_onto and onto != self._summed_onto:
+            raise InputError(
+                f"This cache's patterns were summed onto {self._summed_onto} before they were "
+                f"stored, so they can be read only with onto={self._summed_onto!r}."
+            )
 
 
 def _attended(store: Store, record: Record) -> Attended:

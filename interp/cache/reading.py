@@ -42,11 +42,12 @@ from interp.cache.records import Record, parse_record
 from interp.cache.stored_rows import BOX, StoredRows
 from interp.cache.transformer_lens import activation_cache
 from interp.errors import InputError, listed
-from interp.geometry import Boxes
+from interp.geometry import Boxes, Masks
 from interp.layers import PATTERN, Layer, StackName, Tap, choose_layers, describe
 from interp.rows.attended import Onto
 from interp.rows.identity import RowIds
 from interp.rows.pooling import Pooling
+from interp.rows.regions import unpacked_masks
 from interp.rows.spec import RowSpec
 
 if TYPE_CHECKING:
@@ -340,6 +341,18 @@ class Cache:
         """For a mask, the smallest box around it."""
         key = self.example(id).regions
         return self.store.entries([key] if key else []).read("box").reshape(-1, 4)
+
+    @checked()
+    def region_shapes(self, id: str) -> Boxes | Masks:
+        """For drawing: the boxes, or if the regions are masks, those at the size of the preview."""
+        record = self.example(id)
+        entry = self.store.entries([record.regions] if record.regions else [])
+        if not record.regions or not entry.have("mask"):
+            return self.region_boxes(id)
+        image = int(entry.read("image")[0])  # masks are all of one size
+        size = self.image(id, image).size
+        scale = size[0] / record.images[image]["size"][0]
+        return unpacked_masks(entry.read("mask"), self.region_boxes(id) * scale, size)
 
     @checked(index=INDEX)
     def image(self, id: str, index: int = 0) -> Image.Image:

@@ -52,9 +52,11 @@ class StoredRows:
         weights = [record.keys(self._stack).weights for record in self._with_regions]
         return self._stored_pool == "regions" or (bool(weights) and all(weights))
 
-    def vectors(self, tap: Tap, pool: str | None) -> Float[Tensor, "row *shape"]:
+    def vectors(
+        self, tap: Tap, pool: str | None, part: int | None = None
+    ) -> Float[Tensor, "row *shape"]:
         self._check(pool)
-        rows = self.entries.read(str(tap), torch.float32)
+        rows = self.entries.read(str(tap), torch.float32, part=part)
         if pool is None or pool == self._stored_pool:
             return rows
         if pool == "regions":

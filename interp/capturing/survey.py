@@ -25,6 +25,7 @@ from interp.images import preview
 from interp.layers import StackName
 from interp.rows.info import as_tensors
 from interp.rows.pooling import Pooling
+from interp.rows.regions import packed_masks
 from interp.rows.spec import Rendering
 from interp.text import Json
 from interp.tracing.requests import Request, make_requests
@@ -203,10 +204,11 @@ class Survey:
 
     def _add_boxes(self, prompt: Prompt) -> str:
         with about(prompt.example.title):
-            rows = regions_of(prompt).info
-        return self._add_block(
-            "regions", box=torch.tensor(rows.box), image=torch.tensor(rows.image)
-        )
+            regions = regions_of(prompt)
+        tensors = {"box": torch.tensor(regions.info.box), "image": torch.tensor(regions.info.image)}
+        if regions.shapes.ndim == 3:
+            tensors["mask"] = packed_masks(regions.shapes, tensors["box"])
+        return self._add_block("regions", **tensors)
 
     def _add_block(self, kind: str, **tensors: Tensor) -> str:
         key = digest(kind, *tensors.values())

@@ -1,6 +1,5 @@
 """An example's regions on its visual tokens: which tokens they touch, and by how much area."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -12,12 +11,11 @@ from torch import Tensor
 from caches import digest
 from interp.encoding.prompts import Positions, Prompt
 from interp.errors import InputError, listed
-from interp.examples import Example
 from interp.geometry import area_weights, as_regions, bounding_boxes, check_inside, overlaps
 from interp.layers import Regions
 from interp.rows.info import RowInfo
 from interp.rows.pooling import Pooling
-from interp.text import Label, plain_name
+from interp.rows.regions import region_numbers
 
 _TOUCHING_SHARE = 1e-4
 """Of a region's largest overlap. Edges that coincide up to rounding do not touch."""
@@ -97,28 +95,6 @@ def _area_pooling(regions: PlacedRegions, rows: RowInfo) -> Pooling:
     return Pooling.from_matrix(weights)
 
 
-def region_numbers(example: Example, regions: Regions) -> list[int]:
-    """Numbers as they are. A name stands for every region that has it as a label's value."""
-    if isinstance(regions, Mapping):
-        by_label = [_labelled(example, value, name) for name, value in regions.items()]
-        return sorted(set(by_label[0]).intersection(*by_label))
-    numbers = []
-    for region in [regions] if isinstance(regions, int | str) else regions or ():
-        numbers += _labelled(example, region) if isinstance(region, str) else [int(region)]
-    return numbers
-
-
-def _labelled(example: Example, value: Label, label: str | None = None) -> list[int]:
-    """In any letter case, if none has it as it is written."""
-    labels = example.region_labels
-    columns = [values for name, values in labels.items() if label in (None, name)]
-    for form in (repr, lambda value: plain_name(str(value))):
-        numbers = {n for values in columns for n, v in enumerate(values) if form(v) == form(value)}
-        if numbers:
-            return sorted(numbers)
-    return []
-
-
 def region_positions(prompt: Prompt, regions: Regions) -> Positions:
     """Every visual token that touches one of these regions, in any view."""
     need_geometry(prompt)
@@ -136,7 +112,7 @@ def touched_rows(
 ) -> Int64[np.ndarray, " touched"]:
     """Which of these boxes, each on one of the prompt's images, touch one of the regions."""
     placed = regions_of(prompt)
-    numbers = region_numbers(prompt.example, regions)
+    numbers = region_numbers(prompt.example.region_labels, regions)
     if not numbers and regions:
         labels = prompt.example.region_labels
         values = dict.fromkeys(str(value) for values in labels.values() for value in values)

@@ -14,6 +14,7 @@ from interp.figures.style import COLOURS, VERMILION, one_panel, panels, styled
 
 _MAX_POINTS = 20_000
 _MAX_PICTURES = 8
+_MAX_FEATURES = 40
 
 
 @styled
@@ -77,3 +78,27 @@ def _show_row(axes: Axes, cache: Cache, row: pd.DataFrame) -> None:
     axes.set(xticks=[], yticks=[])
     axes.spines[:].set_visible(True)
     axes.set_title(f"{line['id']:.16}: z = {line['z']:+.1f}", fontsize=7)
+
+
+@styled
+@checked(table=TABLE, examples=TABLE)
+def features(table: pd.DataFrame, examples: pd.DataFrame) -> Figure:
+    """From the tables of `features`: each feature's score, beside the text where it is highest."""
+    table = table.head(_MAX_FEATURES)
+    column = next(name for name in ("auroc", "correlation", "active") if name in table)
+    texts = examples.drop_duplicates("feature").set_index("feature")["text"]
+    labels = table["feature"].map(lambda n: f"{texts.get(n, '')[-50:]}   {n}")
+    if "class" in table:
+        labels += table["class"].map(" ({})".format)
+    figure, axes = one_panel((7, 0.22 * len(table) + 0.6))
+    axes.plot(table[column], range(len(table)), "o", markersize=4, color=COLOURS[0])
+    if column == "auroc":
+        axes.hlines(range(len(table)), table["low"], table["high"], color=COLOURS[0])
+        axes.axvline(0.5, color="black", lw=0.5)
+    legends = {"auroc": "Held-out AUROC", "correlation": "Held-out correlation"}
+    axes.set_yticks(range(len(table)), labels)
+    axes.set(
+        xlabel=legends.get(column, "Share of tokens where it is active"),
+        ylim=(len(table) - 0.4, -0.6),
+    )
+    return figure

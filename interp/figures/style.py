@@ -55,12 +55,16 @@ def styled(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
     return draw_in_style
 
 
+def blank_figure(size: tuple[float, float]) -> Figure:
+    return _Figure(size, layout="constrained")
+
+
 def panels(
     n_rows: int, n_columns: int, size: tuple[float, float], *, sharey: bool | Literal["col"] = False
 ) -> tuple[Figure, Shaped[np.ndarray, "row column"]]:
     """A figure and its grid of Axes. `size` is the width and height of one panel, in inches."""
     width, height = size
-    figure = _Figure((width * n_columns + 1.4, height * n_rows + 0.4), layout="constrained")
+    figure = blank_figure((width * n_columns + 1.4, height * n_rows + 0.4))
     return figure, figure.subplots(n_rows, n_columns, squeeze=False, sharey=sharey)
 
 

@@ -1,31 +1,43 @@
 """The logit lens (nostalgebraist, 2020): each layer, read by the model's vocabulary head."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
-from interp.arguments import NOTHING, REGIONS, SWITCH, checked
+from interp import figures
+from interp.arguments import ANSWER_LIST, NOTHING, REGIONS, SWITCH, TEXT, checked
+from interp.cache.tables import BOX
 from interp.encoding.encoder import Encoder
-from interp.encoding.regions import region_numbers, region_positions
+from interp.encoding.regions import region_positions
 from interp.encoding.rows import pooled_rows, token_rows
 from interp.errors import about
 from interp.examples import Example
-from interp.inference.spellings import check_open
+from interp.inference.choices import Answer
+from interp.inference.spellings import check_open, first_token_spellings
 from interp.layers import Layers, Regions, Tap, Tokens, choose_layers, stored_tokens
 from interp.models.model import Model
 from interp.results.model_sources import examples_source, model_options, model_source
 from interp.results.provenance import Provenance
 from interp.results.result import Contents, Result
+from interp.rows.regions import region_numbers
 from interp.tracing.requests import make_requests
 from interp.tracing.run import Runner
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _ROWS_AT_ONCE = 256
 """A vocabulary's logits take about 1 MB a row."""
+_RULES = {"regions": REGIONS | SWITCH | NOTHING, "words": ANSWER_LIST | TEXT}
 
 
-@checked(regions=REGIONS | SWITCH | NOTHING)
+@checked(**_RULES)
 def logit_lens(
     model: Model,
     example: Example,
@@ -34,46 +46,79 @@ def logit_lens(
     regions: Regions | bool = False,
     layers: Layers = None,
     top: int = 5,
+    words: str | Sequence[Answer] | None = None,
 ) -> pd.DataFrame:
     """The likeliest tokens when a layer goes straight through the final norm and the head.
 
-    It has a line for each layer, rank and position, or with `regions` area-weighted region:
-    those with these numbers, or with True all.
+    It has a line for each layer, rank and position, or with `regions` area-weighted region: those
+    that are named, or with True all. With `words`, it follows the first token of each instead. That
+    has a space before it or none, whichever gets more probability over all the lines.
     """
     taps = [Tap("residual", k) for k in choose_layers(layers, model.architecture.layers())]
     encoder = Encoder(model)
     by_region = regions is not None and regions is not False
     (request,) = make_requests(encoder, [example], tokens="image" if by_region else tokens)
+    rows = token_rows(request.prompt, request.positions)
     pooling = None
-    places = request.positions
+    places = pd.DataFrame({"position": request.positions})
     with about(example.title):
         if by_region:
-            rows = token_rows(request.prompt, request.positions)
-            pooled = pooled_rows(encoder, request.prompt, rows, tokens="image", pool="regions")
-            pooling = pooled.pooling
-            places = np.arange(pooling.n_pooled)
+            pooling = pooled_rows(
+                encoder, request.prompt, rows, tokens="image", pool="regions"
+            ).pooling
+            places = pd.DataFrame({"region": range(pooling.n_pooled)})
             if regions is not True:
-                region_positions(request.prompt, regions)  # which refuses a number that it lacks
-                places = np.unique(region_numbers(example, regions))
+                region_positions(request.prompt, regions)  # which refuses one that it lacks
+                places = places.loc[np.unique(region_numbers(example.region_labels, regions))]
+        elif (rows.image >= 0).any():
+            places = places.assign(image=rows.image, thumbnail=rows.thumbnail)
+            places[BOX] = rows.box
         elif isinstance(tokens, str) and tokens == "last":
             check_open(encoder, request.prompt)
+    words = [words] if isinstance(words, str) else words
+    followed = first_token_spellings(encoder, request.prompt, words) if words else None
     runner = Runner(encoder)
     (streams,) = runner.read([request], taps)
     tables = []
     for tap in taps:
-        stream = pooling(streams[tap])[places] if pooling else streams[tap]
+        stream = pooling(streams[tap])[places["region"].tolist()] if pooling else streams[tap]
         normed = stream if tap.layer == "final" else runner.engine.normed(stream)
-        best = [runner.logits(x).softmax(-1).topk(top) for x in normed.split(_ROWS_AT_ONCE)]
-        token_ids = torch.cat([part.indices for part in best]).flatten().tolist()
-        table = {
-            "layer": tap.layer,
-            "region" if by_region else "position": places.repeat(top),
-            "rank": np.tile(np.arange(1, top + 1), len(places)),
-            "token": encoder.token_texts(token_ids),
-            "probability": torch.cat([part.values for part in best]).flatten().tolist(),
-        }
-        tables.append(pd.DataFrame(table))
-    return pd.concat(tables, ignore_index=True)
+        pieces = (runner.logits(x).softmax(-1) for x in normed.split(_ROWS_AT_ONCE))
+        lines = pd.concat([_lines(x, top, followed) for x in pieces], ignore_index=True)
+        of_lines = places.iloc[np.arange(len(places)).repeat(len(lines) // len(places))]
+        tables.append(of_lines.reset_index(drop=True).join(lines).assign(layer=tap.layer))
+    table = pd.concat(tables, ignore_index=True)
+    if words and followed is not None:
+        table = _in_likelier_spellings(table, words, followed)
+    table["token"] = encoder.token_texts(table["token"].tolist())
+    first = ["layer", places.columns[0], *table.filter(["word"]), "rank", "token", "probability"]
+    return table[[*first, *places.columns[1:]]]
+
+
+def _lines(
+    probabilities: Float[Tensor, "place token"],
+    top: int,
+    followed: Int[np.ndarray, "word spelling"] | None,
+) -> pd.DataFrame:
+    """As many for each place."""
+    if followed is None:
+        values, ids = probabilities.topk(top)
+        ranks = torch.arange(1, top + 1).expand_as(ids)
+    else:
+        ids = torch.from_numpy(followed).flatten().expand(len(probabilities), -1)
+        values = probabilities[:, ids[0]]
+        ranks = 1 + torch.stack([(probabilities > p[:, None]).sum(1) for p in values.T], dim=1)
+    columns = {"rank": ranks, "token": ids, "probability": values}
+    return pd.DataFrame({name: x.flatten().tolist() for name, x in columns.items()})
+
+
+def _in_likelier_spellings(
+    table: pd.DataFrame, words: Sequence[Answer], followed: Int[np.ndarray, "word spelling"]
+) -> pd.DataFrame:
+    lines = np.arange(len(table)).reshape(-1, *followed.shape)
+    likelier = table["probability"].to_numpy()[lines].sum(0).argmax(1)
+    chosen = table.iloc[lines[:, range(len(words)), likelier].ravel()]
+    return chosen.assign(word=[str(word) for word in words] * len(lines)).reset_index(drop=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,25 +127,33 @@ class Lens(Result):
     """That of `logit_lens`."""
     title: str
     note: str
+    example: Example
     provenance: Provenance
 
     @property
     def likeliest(self) -> pd.DataFrame:
-        """The top token of each place (down) at each layer (across)."""
+        """The top token, or each word's rank, for each place (down) at each layer (across)."""
         place = "region" if "region" in self.table else "position"
+        if "word" in self.table:
+            return self.table.pivot_table(
+                "rank", [place, "token"], "layer", "first", sort=False
+            ).reset_index()
         best = self.table[self.table["rank"] == 1]
         quoted = best.assign(token=best["token"].map(repr))
-        return quoted.pivot_table(
-            "token", place, "layer", aggfunc="first", sort=False
-        ).reset_index()
+        return quoted.pivot_table("token", place, "layer", "first", sort=False).reset_index()
+
+    @property
+    def figure(self) -> "Figure":
+        return figures.lens(self.table, self.example)
 
     def contents(self) -> Contents:
+        drawings = {"lens": lambda: self.figure}
         return Contents(
-            self.title, [self.note], {"likeliest": self.likeliest}, {"lens": self.table}
+            self.title, [self.note], {"likeliest": self.likeliest}, {"lens": self.table}, drawings
         )
 
 
-@checked(regions=REGIONS | SWITCH | NOTHING)
+@checked(**_RULES)
 def lens_analysis(
     model: Model,
     example: Example,
@@ -109,15 +162,26 @@ def lens_analysis(
     regions: Regions | bool = False,
     layers: Layers = None,
     top: int = 5,
+    words: str | Sequence[Answer] | None = None,
 ) -> Lens:
-    """`logit_lens` as a result, which prints a summary and can be saved for a report."""
+    """`logit_lens` as a result, which prints a summary, draws itself and can be saved."""
     chosen = choose_layers(layers, model.architecture.layers())
-    table = logit_lens(model, example, tokens=tokens, regions=regions, layers=chosen, top=top)
-    options = {"tokens": stored_tokens(tokens), "regions": regions, "layers": chosen, "top": top}
+    table = logit_lens(
+        model, example, tokens=tokens, regions=regions, layers=chosen, top=top, words=words
+    )
+    options = {
+        "tokens": stored_tokens(tokens),
+        "regions": regions,
+        "layers": chosen,
+        "top": top,
+        "words": words,
+    }
     sources = [model_source(model), examples_source([Encoder(model).encode(example)])]
+    shown = "The rank of each word's first token" if words else "The likeliest token"
     return Lens(
         table,
         title=f"Lens: {model.name}",
-        note=f"The likeliest token by layer in {example.id}.",
+        note=f"{shown} by layer in {example.id}.",
+        example=example,
         provenance=Provenance("lens", {**options, **model_options(model)}, sources),
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from jaxtyping import Int
 
 from interp.edits import Edits, check_ids
 from interp.encoding.encoder import Encoder
@@ -45,6 +46,14 @@ def make_questions(
             encoder.check_length(len(prompt.request.prompt.ids) + longest - 1)
         questions.append(Question(prompt, its_answers, spellings))
     return questions
+
+
+def first_token_spellings(
+    encoder: Encoder, prompt: Prompt, words: Sequence[Answer]
+) -> Int[np.ndarray, "word spelling"]:
+    return np.array(
+        [[tokens[0] for tokens in x] for x in _Speller(encoder).spellings(prompt, words)]
+    ).T
 
 
 def check_open(encoder: Encoder, prompt: Prompt) -> None:

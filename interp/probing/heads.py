@@ -5,7 +5,7 @@ import math
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from caches.manifest import pool_of_format_1
+from interp import figures
 from interp.arguments import ARRAY, CLASS, SWITCH, checked
 from interp.cache.coverage import Covering
 from interp.cache.first_tokens import first_token_note
@@ -30,6 +31,9 @@ from interp.text import Json, Label
 from probes import LinearHead, ProbeError, metrics
 from probes.intervals import RowWeights
 from probes.networks import attend
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 log = logging.getLogger("interp")
 _CHUNK_ROWS = 2**14
@@ -132,6 +136,23 @@ class Head(LinearHead):
         if pool == "regions":
             cache = targets.examples_with_regions(cache)
         return torch.cat([self._outputs(chunk, layer) for chunk in cache.chunks(_CHUNK_ROWS)])
+
+    @checked(of=CLASS)
+    def draw(self, cache: Cache, id: str, of: Label | None = None) -> "Figure":
+        """Its output for the class or target `of` on each of an example's tokens, one by one.
+
+        Whatever rows it was fitted on, the cache must hold tokens, from the same model and layer.
+        """
+        cache = cache.at(self.spec.site)
+        if cache.settings["weights"] != self.spec.weights:
+            raise InputError("This cache is of other weights than the head was fitted on.")
+        names = list(self.classes or self.targets)
+        of = names[-1] if of is None and len(names) <= (2 if self.classes else 1) else of
+        if of not in names:
+            raise InputError(f"of must be one of {listed(names)}.")
+        values = self._apply(cache.read(id, self.layer).flatten(1))[:, names.index(of)]
+        legend = f"Probability of {self.target} = {of}" if self.classes else f"Predicted {of}"
+        return figures.token_values(cache, id, values, legend=f"{legend}, layer {self.layer}")
 
     def _outputs(self, cache: Cache, layer: Layer) -> Float[Tensor, "row output"]:
         if self.query is None:

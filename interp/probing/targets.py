@@ -54,12 +54,12 @@ class Labelled:
 
     def without(self, rows: Bool[np.ndarray, " kept"]) -> "Labelled":
         """`rows` says, for each of its own, whether it goes."""
-        unwanted = ~self._is_kept
-        unwanted[self._is_kept] = rows
+        unwanted = ~self.is_kept
+        unwanted[self.is_kept] = rows
         return replace(self, unwanted=unwanted)
 
     def row_ids(self, *, by_entry: bool) -> RowIds:
-        return self.cache.row_ids(pool=self.pool, by_entry=by_entry)[self._is_kept]
+        return self.cache.row_ids(pool=self.pool, by_entry=by_entry)[self.is_kept]
 
     @cached_property
     def n_at_first_token(self) -> int:
@@ -67,24 +67,24 @@ class Labelled:
         return int((self._at_first_token & self._has_value).sum())
 
     def __len__(self) -> int:
-        return int(self._is_kept.sum())
+        return int(self.is_kept.sum())
 
     @cached_property
     def values(self) -> list[Value]:
-        if not self._is_kept.any():
+        if not self.is_kept.any():
             raise InputError(f"One part of the split has no rows with the label {self.target!r}.")
-        pairs = zip(self._all_values, self._is_kept, strict=True)
+        pairs = zip(self._all_values, self.is_kept, strict=True)
         return [value for value, is_kept in pairs if is_kept and value is not None]
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        return self._all_rows[self._is_kept].reset_index(drop=True)
+        return self._all_rows[self.is_kept].reset_index(drop=True)
 
     @property
     def tokens_before(self) -> Int[np.ndarray, " row"]:
         """The id of the stored token before each row, whether or not that has the label, or -1."""
         before = self._all_rows.groupby("id")["token_id"].shift(fill_value=-1)
-        return np.asarray(before[self._is_kept])
+        return np.asarray(before[self.is_kept])
 
     @property
     def n_unlabelled(self) -> int:
@@ -107,7 +107,7 @@ class Labelled:
             for chunk in self._chunks
         )
         for x, rows in with_rows(stacks):
-            is_kept = self._is_kept[rows]
+            is_kept = self.is_kept[rows]
             yield x if is_kept.all() else x[:, is_kept]
 
     def sequences(self, layer: Layer) -> Sequences:
@@ -117,7 +117,7 @@ class Labelled:
             torch.cat([p.tokens for p in parts]), torch.cat([p.lengths for p in parts])
         )
         return (
-            whole if self._is_kept.all() else whole[torch.from_numpy(np.flatnonzero(self._is_kept))]
+            whole if self.is_kept.all() else whole[torch.from_numpy(np.flatnonzero(self.is_kept))]
         )
 
     def encoded_for(self, classes: Classes | None, *, strict: bool = True) -> Targets:
@@ -169,7 +169,8 @@ class Labelled:
         return self.cache.at_first_token(pool=self.pool)
 
     @cached_property
-    def _is_kept(self) -> Bool[np.ndarray, " row"]:
+    def is_kept(self) -> Bool[np.ndarray, " row"]:
+        """Which rows of the cache's whole table these are."""
         is_kept = self._has_value.copy()
         if self.leaves_out_first_token:
             is_kept &= ~self._at_first_token

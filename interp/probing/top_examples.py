@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
@@ -16,9 +15,8 @@ from caches import digest
 from interp import figures
 from interp.arguments import ARRAY, checked
 from interp.cache.first_tokens import without_stray_rows
-from interp.cache.raw_features import text_of
 from interp.cache.reading import Cache
-from interp.cache.rows_to_show import default_pool, with_rows_for
+from interp.cache.rows_to_show import default_pool, row_text, with_rows_for
 from interp.errors import InputError
 from interp.layers import Layer
 from interp.results.provenance import Provenance, cache_sources, subset_option
@@ -28,8 +26,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CHUNK_ROWS = 2**14
-_N_CHARACTERS = 70
-_N_TOKENS_AROUND = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,26 +92,9 @@ def top_examples(
         for end in ("highest", "lowest")
     ]
     table = pd.concat(ends)
-    table["text"] = [_text(cache, every_row, index) for index in table.index]
+    table["text"] = [row_text(cache, every_row, index) for index in table.index]
     options = {"direction": digest(unit)[:8], "layer": layer, "top": top, "pool": pool}
     provenance = Provenance(
         "top-examples", {**options, "examples": subset_option(cache)}, cache_sources([cache])
     )
     return TopExamples(table.reset_index(drop=True), rows["score"], cache, provenance)
-
-
-def _text(cache: Cache, rows: pd.DataFrame, index: int) -> str:
-    """A token in brackets among its stored neighbours, or else the end of the example's text."""
-    id = rows.loc[index, "id"]
-    near = rows.loc[index - _N_TOKENS_AROUND : index + _N_TOKENS_AROUND]
-    near = near[near["id"] == id]
-    if (
-        "token_text" in rows
-        and len(near) > 1
-        and near["token_text"].notna().all()
-        and near["x0"].isna().all()
-    ):
-        texts = np.where(near.index == index, "[" + near["token_text"] + "]", near["token_text"])
-        return " ".join("".join(texts).split())
-    text = " ".join(text_of(cache.example(id)).split())
-    return text if len(text) <= _N_CHARACTERS else f"…{text[-_N_CHARACTERS:]}"

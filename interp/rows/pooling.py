@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int64
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from interp.errors import InputError
@@ -78,6 +79,10 @@ class Pooling:
             n_pooled=[part.n_pooled for part in parts],
             n_rows=[part.n_rows for part in parts],
         )
+
+    def as_matrix(self) -> csr_array:
+        terms = (self.weight.numpy(), (self.target.numpy(), self.source.numpy()))
+        return csr_array(terms, (self.n_pooled, self.n_rows))
 
     def draws_on(self, is_marked: Bool[np.ndarray, " row"]) -> Bool[np.ndarray, " pooled"]:
         """Which pooled rows have a marked row among their terms."""

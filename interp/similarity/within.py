@@ -234,10 +234,8 @@ class WithinPairs:
 
     @cached_property
     def _weights(self) -> csr_array:
-        weights = self._rows.area_weights
-        assert weights
-        terms = (weights.weight.numpy(), (weights.target.numpy(), weights.source.numpy()))
-        return csr_array(terms, (weights.n_pooled, weights.n_rows))
+        assert self._rows.area_weights
+        return self._rows.area_weights.as_matrix()
 
     def _find_pair_types(self, example: int) -> _PairTypes:
         span = self._rows.spans[example]

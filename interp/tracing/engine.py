@@ -66,7 +66,7 @@ class Engine:
         method: Callable[..., object] | None = None,
     ) -> Activations:
         """Run a module that holds the visited blocks, or a `method` of it, until the last tap."""
-        points = self.points(visit.taps, visit.edits_at)
+        points = self.points(visit.taps, visit.edits_at, visit.differentiated)
         while points[-1].tap not in visit.taps:
             points.pop()
         skipped = self._skipped_blocks(visit.start)
@@ -112,6 +112,11 @@ class Engine:
                 if edits := visit.edits_at.get(point.tap):
                     value = edited(value, edits)
                     point.write(value)
+                if point.tap in visit.differentiated:
+                    torch.set_grad_enabled(True)  # until `trace` returns
+                    value = value if value.requires_grad else value.detach().requires_grad_()
+                    visit.differentiated[point.tap] = value
+                    point.write(value.clone())
                 if point.tap in visit.taps:
                     chosen = value.index_select(0, visit.rows.to(value.device))
                     rows[point.tap] = rows[point.tap].to(chosen.dtype).copy_(chosen)
@@ -148,11 +153,16 @@ class Engine:
             self._can_start[start] = self._late_start_matches(start)
         return self._can_start[start]
 
-    @torch.no_grad()
     def head_logits(
         self, final: Float[Tensor, "row width"], token_ids: Sequence[int] | None = None
     ) -> Float[Tensor, "row token"]:
         """The vocabulary head on normed states, for all tokens or for a few."""
+        with torch.set_grad_enabled(final.requires_grad):
+            return self._head_logits(final, token_ids)
+
+    def _head_logits(
+        self, final: Float[Tensor, "row width"], token_ids: Sequence[int] | None
+    ) -> Float[Tensor, "row token"]:
         head = self.twin.get_output_embeddings()
         final = final.to(self.twin.device, self.twin.dtype)
         if token_ids is None:
@@ -162,7 +172,7 @@ class Engine:
             return self.head_logits(final)[:, ids]
         scores = final.float() @ head.weight[ids].to(final.device).float().T
         if head.bias is not None:
-            scores += head.bias[ids].to(scores)
+            scores = scores + head.bias[ids].to(scores)
         return self.architecture.logits(scores)
 
     @torch.no_grad()

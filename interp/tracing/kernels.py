@@ -56,7 +56,8 @@ def linear(
         return linear(x.float(), weight.float(), bias if bias is None else bias.float()).bfloat16()
     # MKL, PyTorch's default, leaves AVX-512 unused on AMD and is slow on few rows.
     n_rows = x.numel() // x.shape[-1]
-    if x.is_cpu and x.dtype == torch.float32 and _ONEDNN and (_AVX512 or n_rows < _FEW_ROWS):
+    can_use_onednn = _ONEDNN and x.is_cpu and not torch.is_grad_enabled()  # it has no backward
+    if can_use_onednn and x.dtype == torch.float32 and (_AVX512 or n_rows < _FEW_ROWS):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 

@@ -1,7 +1,7 @@
 """The general path: the model's own forward pass, on right-padded batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,22 +13,28 @@ from torch.nn.utils.rnn import pad_sequence
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Prompt
 from interp.layers import Tap
-from interp.tracing.activations import Finished
 from interp.tracing.engine import Engine
 from interp.tracing.packing import Stretch, pass_edits, tower_edits
 from interp.tracing.requests import Request
 from interp.tracing.visit import Visit
 
 
-def run_plain(
+@dataclass(frozen=True)
+class Batch:
+    requests: list[int]
+    """By their numbers. Each has a line, and all lines are equally long."""
+    inputs: dict[str, object]
+    visit: Visit
+
+
+def plain_batches(
     engine: Engine,
     encoder: Encoder,
     requests: Sequence[Request],
     taps: Sequence[Tap],
-    *,
     start: int,
     max_tokens: int,
-) -> Iterator[Finished]:
+) -> Iterator[Batch]:
     """Prompts of like length share a batch of up to `max_tokens`, if the model allows padding."""
     lengths = [len(request.prompt.ids) for request in requests]
     waiting = sorted(range(len(requests)), key=lambda index: -lengths[index])
@@ -52,7 +58,7 @@ def run_plain(
         if start:
             visit = replace(visit, start=start, resume=_padded_streams(batch, width))
         inputs = model_inputs(encoder, [request.prompt for request in batch])
-        yield Finished(indices, engine.trace(engine.base, {**inputs, "use_cache": False}, visit))
+        yield Batch(indices, {**inputs, "use_cache": False}, visit)
 
 
 def _padded_streams(batch: Sequence[Request], width: int) -> Float[Tensor, "token width"]:

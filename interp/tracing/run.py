@@ -13,7 +13,7 @@ from interp.models.hardware import is_out_of_memory
 from interp.tracing.activations import Activations, Finished
 from interp.tracing.engines import checked_engine
 from interp.tracing.mixers import Memory
-from interp.tracing.plain_path import run_plain
+from interp.tracing.plain_path import plain_batches
 from interp.tracing.requests import Request
 from interp.tracing.tree_path import KeptState, TreeRun
 from interp.tracing.vision import Tower
@@ -28,9 +28,10 @@ class Runner:
         self.encoder = encoder
         checked = checked_engine(encoder.model)
         self.engine = checked.engine
+        self.plain_engine = checked.check.plain if self.engine.on_tree else self.engine
         self._check = checked.check
         self._tower = Tower(self.engine, encoder)
-        self._max_tokens = CPU_TOKENS if self.engine.twin.device.type == "cpu" else GPU_TOKENS
+        self.max_tokens = CPU_TOKENS if self.engine.twin.device.type == "cpu" else GPU_TOKENS
         # glibc keeps freed blocks up to the largest that it has seen freed, at most 32 MB. Without
         # this, every activation of every block is mapped, zeroed and unmapped anew.
         torch.empty(31 * 2**20, dtype=torch.uint8)
@@ -98,6 +99,11 @@ class Runner:
         """The model's own logits from normed states, for all tokens or for a few."""
         if self._check.head_is_exact:
             return self.engine.head_logits(final, token_ids)
+        if final.requires_grad:
+            raise InputError(
+                f"{self.encoder.model.name} makes its logits in a way of its own, through which no "
+                "gradient is taken."
+            )
         if not self._check.own_logits_are_exact:
             raise InputError(
                 f"The logits of {self.encoder.model.name} do not follow from its last layer alone, "
@@ -125,8 +131,9 @@ class Runner:
             return (Finished([index], rows) for index, rows in enumerate(patches))
         if not engine.on_tree:
             start = start if engine.can_start_at(start) else 0
-            return run_plain(
-                engine, self.encoder, requests, taps, start=start, max_tokens=self._max_tokens
+            batches = plain_batches(engine, self.encoder, requests, taps, start, self.max_tokens)
+            return (
+                Finished(b.requests, engine.trace(engine.base, b.inputs, b.visit)) for b in batches
             )
         return iter(
             TreeRun(
@@ -135,14 +142,14 @@ class Runner:
                 requests,
                 taps,
                 start=start,
-                max_tokens=self._max_tokens,
+                max_tokens=self.max_tokens,
                 warm=warm,
                 kept=kept,
             )
         )
 
     def _halve_passes(self) -> None:
-        if self._max_tokens == 1 and self._tower.n_views_at_once == 1:
+        if self.max_tokens == 1 and self._tower.n_views_at_once == 1:
             raise InputError(OUT_OF_MEMORY) from None
-        self._max_tokens = max(self._max_tokens // 2, 1)
+        self.max_tokens = max(self.max_tokens // 2, 1)
         self._tower.n_views_at_once = max(self._tower.n_views_at_once // 2, 1)

@@ -1,7 +1,7 @@
 """What one pass reads and edits, and the reading and editing of one module's value."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 
@@ -38,6 +38,8 @@ class Visit:
     """The first block to run."""
     resume: Float[Tensor, "token width"] | None = None
     """The stream that enters that block."""
+    differentiated: dict[Tap, Tensor | None] = field(default_factory=dict)
+    """The pass records gradients from the first of these taps on, and puts their values here."""
 
     @cached_property
     def edits_at(self) -> dict[Tap, list[PassEdit]]:

@@ -34,7 +34,7 @@ def test_answers_are_spelt_as_the_model_would_write_them(gpt2, prompt, answers, 
     )
     example = interp.Example("a", prompt)
     sweep = interp.ablation_sweep(gpt2, example, answers, over="last", layers=12)
-    assert f"{meant[0]!r} minus {meant[1]!r} is {expected:+.2f}" in sweep.note
+    assert f"{meant[0]!r} minus {meant[1]!r}) is {expected:+.2f}" in sweep.note
 
 
 def test_long_answers_show_the_tokens_that_were_compared(gpt2):

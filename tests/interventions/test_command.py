@@ -46,9 +46,36 @@ def test_patch(run, tiny):
 
 def test_ablate(run, tiny):
     table = run("ablate", "--layers", "2", table="ablate").set_index("place")
-    expected = difference(tiny("qwen2"), EXAMPLES[0], 2, lambda x: x[7].copy_(x[1:].mean(0)))
+    others = torch.stack([plain_layers(tiny("qwen2"), e)[0][2][7] for e in EXAMPLES[1:]]).mean(0)
+    expected = difference(tiny("qwen2"), EXAMPLES[0], 2, lambda x: x[7].copy_(others))
     assert table.loc[7, "logit_difference"] == expected
-    assert table.loc[7, "random_effect"] != pytest.approx(table.loc[7, "effect"], abs=1e-4)
+    assert table.loc[7, "control"] != pytest.approx(table.loc[7, "effect"], abs=1e-4)
+
+
+def test_sweeps_over_all_the_examples_are_the_librarys(run, tiny):
+    model = tiny("qwen2")
+    pairs = (EXAMPLES[::2], EXAMPLES[1::2], ["!", "?"])
+    for argv, name, result in [
+        (
+            ["patch", "--site", "heads", "--attribution"],
+            "patch",
+            interp.patching_sweep(model, *pairs, site="heads", method="attribution"),
+        ),
+        (
+            ["paths", "--receivers", "2.1", "--via", "values"],
+            "paths",
+            interp.path_patching_sweep(model, *pairs, receivers=[(2, 1)], via="values"),
+        ),
+        (
+            ["knockout", "--over", "last", "--query", "last"],
+            "knockout",
+            interp.knockout_sweep(model, EXAMPLES, ["!", "?"], over="last", query="last"),
+        ),
+        (["logits"], "logit-attribution", interp.logit_attribution(model, EXAMPLES, ["!", "?"])),
+    ]:
+        saved = run(*argv, "--all", table=name)["effect"]
+        assert saved.tolist() == pytest.approx(result.table["effect"].tolist(), abs=1e-5)
+        assert saved.abs().max() > 1e-4
 
 
 def test_lens(run, tiny):
@@ -115,5 +142,5 @@ def test_the_default_is_a_pair_of_mazes_drawn_over_the_picture(checkpoint, tiny,
     sweep = interp.patching_sweep(tiny("qwen3_5"), wall, floor, ("!", "?"), layers=[0])
     saved = pd.read_csv(tmp_path / "patch.csv")
     assert saved["effect"].tolist() == pytest.approx(sweep.table["effect"].tolist(), abs=1e-5)
-    (cells,) = sweep.figure.axes[1].collections
-    assert sorted(cells.get_array()) == pytest.approx(sorted(saved["effect"]), abs=1e-5)
+    drawn = sweep.figure.axes[1].images[1].get_array().compressed()
+    assert sorted(set(drawn)) == sorted(set(sweep.table["effect"]))

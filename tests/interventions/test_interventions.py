@@ -136,12 +136,6 @@ def test_a_random_edit_moves_each_token_as_far(tiny):
     )
     torch.testing.assert_close((random - plain).norm(dim=1), (edited - plain).norm(dim=1))
     assert torch.cosine_similarity(random - plain, edited - plain)[[5, 6]].abs().max() < 0.5
-    table = interp.ablation_sweep(
-        model, replace(example, spans={"verb": "think"}), ("?", "!")
-    ).table
-    assert set(table["place"]) == {"verb"} and not np.allclose(
-        table["effect"], table["random_effect"]
-    )
 
 
 def labelled(n=2000):
@@ -206,3 +200,38 @@ def test_projecting_out_matches_plain_hooks(tiny, family, layer):
     assert replied.reply.token_ids[0] == logits[-1].argmax()
     with pytest.raises(interp.InputError, match="width 63"):
         interp.capture(model, [example], edits=edits.project_out(VECTOR[1:]))
+
+
+def test_the_lens_follows_a_words_probability_and_rank(tiny):
+    model, example = tiny("qwen2"), text_examples()[0]
+    lens = interp.lens_analysis(model, example, words=[[40], "x"])
+    expected = plain_layers(model, example)[1][-1].softmax(-1)
+    (line,) = lens.table.query("layer == 'final' and word == '[40]'").itertuples()
+    assert line.probability == pytest.approx(float(expected[40]), abs=1e-6)
+    assert line.rank == expected.argsort(descending=True).tolist().index(40) + 1
+    assert len(lens.table) == 2 * 6 and lens.figure.axes
+
+
+def test_masks_are_drawn_as_masks_over_a_photo_that_stays_visible(tiny):
+    y, x = np.mgrid[:256, :256]
+    masks = [np.hypot(x - 100, y - 100) < 80, x + y > 400]
+    examples = [
+        interp.Example(
+            n, "Hi", image=noise(256, 256, n), regions=masks, region_labels={"kind": ["a", "b"]}
+        )
+        for n in range(4)
+    ]
+    model = tiny("qwen3_5")
+    cache = interp.capture(model, examples)
+    for figure in (
+        interp.lens_analysis(model, examples[0], regions=True, words="a").figure,
+        interp.lens_analysis(model, examples[0], regions=["a", "b"]).figure,
+        interp.figures.heatmaps(cache, "0", 0),
+    ):
+        photo, values = figure.axes[1].images
+        assert (~values.get_array().mask).mean() == pytest.approx(np.sum(masks) / 256**2, abs=0.01)
+        assert values.get_alpha() < 0.8 and photo.get_array().std() > 0
+    head = interp.fit_probes(cache, "kind", layers=1, baselines=False).best
+    drawn = head.draw(cache, "0").axes[0].images[1].get_array()[30::60, 30::60]
+    np.testing.assert_allclose(drawn.ravel(), head(cache.read("0", 1))[:, 1], atol=1e-6)
+    assert interp.lens_analysis(model, examples[0], tokens="image").figure.axes

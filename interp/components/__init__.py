@@ -1,0 +1,1 @@
+"""What a cache says of single heads and of sparse features."""

@@ -1,0 +1,136 @@
+"""What a sweep puts in a place: another example's rows, the mean of other examples, or zeros."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int64
+from torch import Tensor
+
+from interp.capturing.groups import pixels_hash
+from interp.errors import InputError
+from interp.interventions.cases import Case
+from interp.interventions.places import Place, Rows
+from interp.interventions.unedited import Unedited, case_windows, read_every_row
+from interp.layers import Tap
+from interp.tracing.run import Runner
+
+Values = Float[Tensor, "token *shape"]
+Fill = Callable[[Unedited, Case, Tap, Place], Values]
+"""A row for each of the place's tokens."""
+_VISUAL, _FIRST, _LAST, _TEXT = range(4)
+
+
+def from_source(unedited: Unedited, case: Case, tap: Tap, place: Place) -> Values:
+    assert case.source
+    return unedited.rows[case.source][tap][case.source.places[place]]
+
+
+def zeros(unedited: Unedited, case: Case, tap: Tap, place: Place) -> Values:
+    return torch.zeros_like(unedited.rows[case][tap][case.places[place]])
+
+
+def check_aligned(case: Case) -> None:
+    assert case.source
+    for place, positions in case.places.items():
+        same_size = len(case.source.places.get(place, ())) == len(positions)
+        same_length = len(case.source.prompt.ids) == len(case.prompt.ids)
+        if not same_size or (place.kind == "token" and not same_length):
+            raise InputError(
+                f"{case.source.prompt.example.title} and {case.prompt.example.title} do not line "
+                "up "
+                f"at {place.name!r}. Patching needs equally many tokens there: use spans, regions "
+                "of equal size or 'last', or prompts of equal length."
+            )
+
+
+class MeanOfOthers:
+    """For each row, the mean of the rows of its kind in the other examples.
+
+    If all the prompts are equally long, each position is a kind. Otherwise the kinds are visual
+    tokens, the first token, the last, and other text. A row that no other example can fill, as when
+    there is only one picture, gets the mean of its own example's rows outside the place.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        cases: Sequence[Case],
+        reference: Sequence[Case] | None,
+        taps: Sequence[Tap],
+        *,
+        in_tower: bool,
+    ) -> None:
+        """The others are the `reference`, or else the rest of the cases."""
+        donors = reference or cases
+        self._rows = {
+            case: Rows(runner.encoder, case.prompt, in_tower) for case in [*cases, *donors]
+        }
+        lengths = {len(rows) for rows in self._rows.values()}
+        self._by_position = len(lengths) == 1
+        self._leaves_own_out = reference is None
+        self._has_other_pictures = len({pixels_hash(case.prompt) for case in self._rows}) > 1
+        self._has_others = (
+            len({(c.prompt.ids.tobytes(), pixels_hash(c.prompt)) for c in self._rows}) > 1
+        )
+        n_kinds = lengths.pop() if self._by_position else _TEXT + 1
+        shapes = {tap: runner.engine.architecture.row_shape(tap) for tap in taps}
+        self._sums = {tap: torch.zeros(n_kinds, *shape) for tap, shape in shapes.items()}
+        self._counts = torch.zeros(n_kinds)
+        for window in case_windows(runner, donors, taps) if self._has_others else ():
+            for case, rows in read_every_row(runner, window, taps).items():
+                kinds = self._kinds(case)
+                self._counts += kinds.bincount(minlength=n_kinds)
+                for tap in taps:
+                    self._sums[tap].index_add_(0, kinds, rows[tap][: len(kinds)].float().cpu())
+
+    @property
+    def note(self) -> str:
+        outside = "the mean of the example's own tokens outside the place"
+        if not self._has_others:
+            return f"There is no other example, so the fill is {outside}. Give some as reference."
+        where = "at the same position" if self._by_position else "over tokens of the same kind"
+        note = f"The fill is the mean of the other examples, {where}."
+        if not self._has_other_pictures and any(case.prompt.pictures for case in self._rows):
+            note += f" With only one picture, visual tokens get {outside}."
+        return note
+
+    def __call__(self, unedited: Unedited, case: Case, tap: Tap, place: Place) -> Values:
+        kinds = self._kinds(case)
+        own = unedited.rows[case][tap][: len(kinds)]
+        positions = case.places[place]
+        needed, kind_of_row = kinds[positions].unique(return_inverse=True)
+        sums = self._sums[tap][needed]
+        counts = self._counts[needed]
+        if self._leaves_own_out and self._has_others:
+            alike = torch.isin(kinds, needed)
+            index = torch.searchsorted(needed, kinds[alike])
+            sums = sums.index_add(0, index, own[alike].float().cpu(), alpha=-1)
+            counts = counts - index.bincount()
+        values = (
+            (sums.movedim(0, -1) / counts.clamp(min=1)).movedim(-1, 0)[kind_of_row].to(own.device)
+        )
+        is_visual = self._rows[case].is_visual
+        lacks_others = (counts[kind_of_row] < 1).numpy() | (
+            is_visual[positions] & (not self._has_other_pictures)
+        )
+        for visual in np.unique(is_visual[positions[lacks_others]]):
+            outside = _outside(is_visual == visual, positions)
+            values[lacks_others & (is_visual[positions] == visual)] = own[outside].float().mean(0)
+        return values
+
+    def _kinds(self, case: Case) -> Int64[Tensor, " row"]:
+        rows = self._rows[case]
+        if self._by_position:
+            return torch.arange(len(rows))
+        kinds = np.full(len(rows), _TEXT)
+        kinds[[-1, 0]] = _LAST, _FIRST
+        kinds[rows.is_visual] = _VISUAL
+        return torch.from_numpy(kinds)
+
+
+def _outside(is_alike: np.ndarray, place: np.ndarray) -> np.ndarray:
+    """Those outside the place, and without the first token, as far as that leaves some."""
+    alike = np.flatnonzero(is_alike)
+    choices = (np.setdiff1d(alike, [0, *place]), np.setdiff1d(alike, [0]), alike)
+    return next(rows for rows in choices if len(rows))
