@@ -8,7 +8,7 @@ import torch
 import transformers
 import tyro
 
-from benchmarks import capture_jobs, models, other_jobs, peers, score_jobs
+from benchmarks import capture_jobs, circuit_jobs, models, other_jobs, peers, score_jobs
 from benchmarks.capture_jobs import eight_questions, maze_images, shared, unrelated
 from benchmarks.timing import hardware, product_rate
 
@@ -57,6 +57,9 @@ WITH_A_MODEL = {
     "tokens": ("Log-probabilities of every token", "smollm", score_jobs.token_scores),
     "steering": ("Steering, five strengths at five layers", "smollm", score_jobs.steering),
     "patching": ("Patching sweep, GPT-2", "gpt2", other_jobs.patching),
+    "circuit": ("Patching 144 heads of GPT-2, 30 pairs", "gpt2", circuit_jobs.exact),
+    "attribution": ("The same by attribution, with its check", "gpt2", circuit_jobs.attribution),
+    "patterns": ("The last token's pattern in every head", "smollm", circuit_jobs.patterns),
     "gate": ("One action, exit at layer 8 of 30", "smollm", other_jobs.gated_action),
     "navigator": (
         "One navigator action, exit at layer 2",

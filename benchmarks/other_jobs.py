@@ -295,7 +295,7 @@ def store(options):
 
 def start_up(options):
     names = [f"experiments.{n}" for n in ("cache", "early_exit", "behaviour", "intervene", "score")]
-    names += [f"analyses.{n}" for n in ("similarity", "probe", "report")]
+    names += [f"analyses.{n}" for n in ("similarity", "probe", "attention", "report")]
 
     def seconds(*arguments):
         return timed(lambda: subprocess.check_output([sys.executable, *arguments]), 3)[0]
