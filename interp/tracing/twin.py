@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AttentionInterface
+from transformers.activations import NewGELUActivation
 
 from interp.models.architecture import Architecture
-from interp.models.copies import copy_of, device_hooks
+from interp.models.copies import copy_of, device_hooks, shared_hooks
 from interp.models.inner_values import INNER_ATTENTION, expose_inner_values
 from interp.tracing.deltanet import DeltaNet
 from interp.tracing.kernels import Linear, PatchEmbedding, attention, is_patch_embedding
@@ -56,6 +57,8 @@ def _use_fast_products(twin: nn.Module, *, patches: bool) -> None:
             setattr(parent, name, PatchEmbedding(child))
         elif type(child) is nn.Linear and child.weight.is_cpu:
             child.__class__ = Linear
+        elif type(child) is NewGELUActivation and not shared_hooks(child):  # it takes eight steps
+            setattr(parent, name, nn.GELU(approximate="tanh"))
 
 
 def _use_fast_tower_attention(twin: PreTrainedModel) -> None:
