@@ -31,7 +31,7 @@ def plain(checkpoint):
     @cache
     def load(family):
         model = interp.load_model(checkpoint(family), device=DEVICE)
-        model.architecture = replace(model.architecture, shares_prefixes=False)
+        model.architecture = replace(model.architecture, why_plain="a test wants that")
         return model
 
     return load

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from interp.errors import InputError
 from interp.layers import PATTERN, Layer, Layers, StackName, Tap, choose_layers, describe
 from interp.models.calls import Calls, Watcher
-from interp.models.families import TREE_DECODERS, VisionFamily, vision_family
+from interp.models.families import DELTA_NETS, TREE_DECODERS, VisionFamily, vision_family
 from interp.models.sites import Site, find_site
 
 if TYPE_CHECKING:
@@ -53,11 +53,16 @@ class Architecture:
     """Tokens that templates, and not the processor, put before and after an image."""
     n_image_blocks: int
     """Image features enter the stream before this many blocks, from the first on."""
-    shares_prefixes: bool
-    """Whether it can run on a prefix tree, and without the tokens after the last wanted one."""
+    why_plain: str | None
+    """Why it cannot run on a prefix tree, as far as its configuration tells."""
     can_pad: bool
     """Whether prompts of different lengths can share a batch on the plain path."""
     watcher: Watcher = field(repr=False, compare=False)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether it can run on a prefix tree, and without the tokens after the last wanted one."""
+        return self.why_plain is None
 
     @property
     def is_recurrent(self) -> bool:
@@ -152,12 +157,12 @@ def architecture_of(config: PreTrainedConfig, watcher: Watcher) -> Architecture:
     sees = tower is not None
     n_blocks = text.num_hidden_layers
     depends_on_length = _rope_depends_on_length(text)
-    can_branch = text.model_type in TREE_DECODERS and not depends_on_length
+    block_kinds = tuple(getattr(text, "layer_types", None) or ["full_attention"] * n_blocks)
     eos = getattr(text, "eos_token_id", None)
     return Architecture(
         model_type=config.model_type,
         decoder=Stack(n_blocks, text.hidden_size, text),
-        block_kinds=tuple(getattr(text, "layer_types", None) or ["full_attention"] * n_blocks),
+        block_kinds=block_kinds,
         max_tokens=getattr(text, "max_position_embeddings", None),
         vocabulary_size=text.vocab_size,
         bos_token_id=getattr(text, "bos_token_id", None),
@@ -170,10 +175,23 @@ def architecture_of(config: PreTrainedConfig, watcher: Watcher) -> Architecture:
         image_token_id=getattr(config, "image_token_id", None),
         around_image=(_ids(config, "vision_start_token_id"), _ids(config, "vision_end_token_id")),
         n_image_blocks=max(len(getattr(tower, "deepstack_visual_indexes", None) or ()), 1),
-        shares_prefixes=can_branch and (vision is not None or not sees),
+        why_plain=_why_plain(text, block_kinds, lacks_geometry=sees and vision is None),
         can_pad=not sees and not depends_on_length,
         watcher=watcher,
     )
+
+
+def _why_plain(text: PreTrainedConfig, block_kinds: Sequence[str], *, lacks_geometry: bool) -> str | None:
+    kinds = {"full_attention", "sliding_attention"}
+    if text.model_type in DELTA_NETS:
+        kinds.add("linear_attention")
+    if others := set(block_kinds) - kinds:
+        return f"it has blocks of the kind {', '.join(sorted(others))}"
+    if text.model_type not in TREE_DECODERS:
+        return f"{text.model_type} is not among the types that are known to be exact on the tree"
+    if _rope_depends_on_length(text):
+        return "its rotary frequencies depend on the length"
+    return "its visual tokens cannot be placed" if lacks_geometry else None
 
 
 def _ids(config: PreTrainedConfig, name: str) -> list[int]:

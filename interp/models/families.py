@@ -27,7 +27,8 @@ TREE_DECODERS = frozenset(
     | {"qwen2_5_vl_text", "qwen3_5_text", "qwen3_vl_text", "smollm3"}
 )
 """Decoders that take explicit positions and mix tokens only in ways that `tracing` can branch."""
-
+DELTA_NETS = ("qwen3_5_text", "qwen3_5_moe_text")
+"""Those whose recurrence can branch too."""
 _LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
 
 TowerInputs = dict[str, Tensor]

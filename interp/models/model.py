@@ -115,6 +115,10 @@ class Model:
         )
 
     @property
+    def why_plain(self) -> str | None:
+        return self.architecture.why_plain
+
+    @property
     def n_layers(self) -> int:
         return self.architecture.decoder.n_blocks
 

@@ -57,7 +57,8 @@ class SelfCheck:
         self._last_layer = Tap("residual", self.plain.architecture.decoder.n_blocks)
 
     @cached_property
-    def tree_is_exact(self) -> bool:
+    def tree_fault(self) -> str | None:
+        """Why the prefix tree does not give this model's activations, if it does not."""
         engine = Engine(self._module, self._watcher, on_tree=True, with_hooks=False)
         prompts = [Prompt(Example("check", token_ids=ids.tolist()), "", ids) for ids in _TOKENS]
         requests = [Request(prompt, np.arange(len(prompt.ids))) for prompt in prompts]
@@ -70,8 +71,9 @@ class SelfCheck:
         except Exception as error:  # whatever the tree cannot do, the plain path does
             if is_out_of_memory(error):
                 raise
-            return False
-        return self._agree(rows[self._last_layer], self._own.stream)
+            return f"the prefix tree fails on it: {first_line(error)}"
+        is_exact = self._agree(rows[self._last_layer], self._own.stream)
+        return None if is_exact else "the prefix tree gives other activations than its own pass"
 
     def check_plain_path(self) -> None:
         if not self._agree(self._plain_rows[self._last_layer], self._own.stream):

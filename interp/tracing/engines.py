@@ -48,7 +48,7 @@ def checked_engine(model: Model) -> Checked:
         watcher.forget()
     check = known.check if known and known.state == state else SelfCheck(module, watcher)
     is_offloaded = any(tensor.is_meta for tensor in module.parameters())
-    on_tree = state.shares_prefixes and not is_offloaded and check.tree_is_exact
+    on_tree = state.shares_prefixes and not is_offloaded and not check.tree_fault
     if not on_tree:
         check.check_plain_path()
     _CHECKED[model] = Checked(Engine(module, watcher, on_tree=on_tree), check, state, hook_ids)

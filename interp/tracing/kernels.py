@@ -1,5 +1,6 @@
 """Matrix products and attention, each through the library routine that suits the processor."""
 
+from dataclasses import dataclass
 from typing import TypeGuard
 
 import torch
@@ -13,6 +14,7 @@ _NATIVE_BFLOAT16 = multiplies_bfloat16(torch.device("cpu"))
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FEW_ROWS = 128
+_SCORES_AT_ONCE = 2**23
 
 
 def _emulated(x: Tensor) -> bool:
@@ -62,24 +64,41 @@ def linear(
     return F.linear(x, weight, bias)
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """How the products of queries and keys become weights."""
+
+    scale: float | None = None
+    window: int | None = None
+    """How many of the last tokens are seen. It is for the mask to apply."""
+    cap: float | None = None
+    """Scores pass through cap * tanh(score / cap), as in Gemma 2."""
+    sinks: Float[Tensor, " head"] | None = None
+    """One more score in each head's softmax, whose weight goes to no token, as in gpt-oss."""
+
+
 def attention(
     q: Float[Tensor, "batch head query d"],
     k: Float[Tensor, "batch kv_head key d"],
     v: Float[Tensor, "batch kv_head key d"],
     *,
     mask: Bool[Tensor, "batch 1 query key"] | None,
-    scale: float | None,
+    scoring: Scoring,
     causal: bool,
 ) -> Float[Tensor, "batch head query d"]:
+    scale = scoring.scale
+    if scoring.cap or scoring.sinks is not None:
+        return _unfused_attention(q, k, v, mask, scoring, causal)
     if _emulated(q):
         wide = (q.float(), k.float(), v.float())
-        return attention(*wide, mask=mask, scale=scale, causal=causal).bfloat16()
+        return attention(*wide, mask=mask, scoring=scoring, causal=causal).bfloat16()
     n_shared = q.shape[1] // k.shape[1]
     if n_shared > 1 and mask is not None and mask.shape[2] <= _FEW_ROWS:
         # Heads that share keys stand in for more queries of one head, so the keys are read once.
         folded = q.reshape(*k.shape[:2], -1, q.shape[3])
         mask = mask.repeat(1, 1, n_shared, 1)
-        return F.scaled_dot_product_attention(folded, k, v, mask, scale=scale).reshape(q.shape)
+        output = F.scaled_dot_product_attention(folded, k, v, mask, scale=scale)
+        return output.reshape(*q.shape[:3], -1)
     if q.is_cuda and n_shared > 1 and (mask is not None or q.dtype == torch.float32):
         # Of CUDA's fused kernels only flash attention shares heads, and it takes neither of these.
         k = k.repeat_interleave(n_shared, 1)
@@ -87,3 +106,33 @@ def attention(
     return F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )
+
+
+def _unfused_attention(
+    q: Float[Tensor, "batch head query d"],
+    k: Float[Tensor, "batch kv_head key d"],
+    v: Float[Tensor, "batch kv_head key d"],
+    mask: Bool[Tensor, "batch 1 query key"] | None,
+    scoring: Scoring,
+    causal: bool,
+) -> Float[Tensor, "batch head query d"]:
+    """A few queries at a time, since it forms their scores."""
+    n_lines, n_heads, n_queries, d = q.shape
+    keys = torch.arange(k.shape[2], device=q.device)
+    n_at_once = max(_SCORES_AT_ONCE // (n_lines * n_heads * len(keys)), 1)
+    k, v = k.float(), v.float()
+    outputs = []
+    for rows in torch.arange(n_queries, device=q.device).split(n_at_once):
+        by_key_head = q[:, :, rows].float().reshape(*k.shape[:2], -1, d)
+        scores = (by_key_head @ k.mT).view(n_lines, n_heads, len(rows), -1)
+        scores *= scoring.scale or d**-0.5
+        if scoring.cap:
+            scores = scores.div_(scoring.cap).tanh_().mul_(scoring.cap)
+        if mask is not None or causal:
+            scores.masked_fill_(keys > rows[:, None] if mask is None else ~mask[:, :, rows], -torch.inf)
+        totals = scores.logsumexp(-1, keepdim=True)
+        if scoring.sinks is not None:
+            totals = totals.logaddexp(scoring.sinks.float()[:, None, None])
+        weights = scores.sub_(totals).exp_().view(*k.shape[:2], -1, len(keys))
+        outputs.append((weights @ v).view(n_lines, n_heads, len(rows), -1))
+    return torch.cat(outputs, dim=2).to(q.dtype)

@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
+from interp.tracing.kernels import Scoring
 from interp.tracing.plan import Nodes
 
 Heads = Float[Tensor, "token head d"]
@@ -37,9 +38,9 @@ class KeysAndValues(NamedTuple):
 
 class Mixer(Protocol):
     def attend(
-        self, layer: int, q: Heads, k: Heads, v: Heads, scale: float | None, window: int | None
+        self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring
     ) -> Heads:
-        """Softmax attention, over the last `window` tokens if that is given."""
+        """Softmax attention."""
 
     def all_keys(self, layer: int, k: Heads, v: Heads) -> KeysAndValues:
         """After `attend`: those that any token of the pass may see, each [key, head, d]."""

@@ -4,7 +4,7 @@ The fast kernel gives no weights, and the model's eager function would form a sq
 that function is given only the chosen queries.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +19,15 @@ from interp.changes import Cut
 from interp.layers import PATTERN, Tap
 from interp.models.inner_values import HeadsFirst, InsideAttention, TokensFirst
 from interp.tracing.activations import concatenated
+from interp.tracing.kernels import Scoring
 from interp.tracing.mixers import UNSEEN, Heads, KeyPositions, Mixer, in_batch
 from interp.tracing.visit import PassEdit, Visit
 
 _Rows = Int64[np.ndarray, " row"]
 _Weights = Float[Tensor, "row head key"]
 _WEIGHTS_AT_ONCE = 2**23
+_KNOWN_OPTIONS = {"scaling", "sliding_window", "softcap", "s_aux", "dropout", "position_ids", "use_cache"}
+_KNOWN_OPTIONS |= {"output_attentions", "output_router_logits", "output_hidden_states", "return_dict"}
 
 
 class Attention:
@@ -59,9 +62,8 @@ class Attention:
         inside: InsideAttention = module.inside
         window = options.get("sliding_window")
         if mixer:
-            scale = options.get("scaling")
-            output = mixer.attend(layer, _by_token(q), _by_token(k), _by_token(v), scale, window)
-            output = output[None]
+            scoring = _scoring(attention_mask, options)
+            output = mixer.attend(layer, _by_token(q), _by_token(k), _by_token(v), scoring)[None]
         else:
             output, _ = inside.stock(module, q, k, v, attention_mask, **options)
         visit = self._visit
@@ -69,8 +71,6 @@ class Attention:
         if visit is None or not (tap in visit.taps or tap in visit.edits_at):
             return output, None
 
-        if inside.stock is not inside.eager:
-            options.pop("softcap", None)  # which sdpa has ignored
         keys, values = map(_by_token, (k, v))
         positions_for = partial(_positions_in_batch, attention_mask, len(k), k.shape[2])
         if mixer:
@@ -141,6 +141,16 @@ class _ChosenRows:
             is_cut = np.isin(positions[chosen], cut.edit.change.positions or [])
             visible[np.ix_(chosen, heads)] &= ~is_cut[:, None]
         return np.asarray(visible)
+
+
+def _scoring(mask: Tensor | None, options: Mapping[str, Any]) -> Scoring:
+    """What the tree does not know of, it does not run without."""
+    given = {name for name, value in options.items() if value is not None}
+    if mask is not None:
+        given.add("a mask of its own")
+    if unknown := given - _KNOWN_OPTIONS:
+        raise NotImplementedError(f"its attention takes {', '.join(sorted(unknown))}")
+    return Scoring(*map(options.get, ("scaling", "sliding_window", "softcap", "s_aux")))
 
 
 def _by_token(x: HeadsFirst) -> Heads:

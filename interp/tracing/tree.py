@@ -8,6 +8,7 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from interp.encoding.prompts import Positions
+from interp.tracing.kernels import Scoring
 from interp.tracing.mixers import (
     UNSEEN,
     Heads,
@@ -51,8 +52,9 @@ class Tree:
         self._kept_rows: dict[torch.device, Int64[Tensor, " node"]] = {}
 
     def attend(
-        self, layer: int, q: Heads, k: Heads, v: Heads, scale: float | None, window: int | None
+        self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring
     ) -> Heads:
+        window = scoring.window
         k, v = self.all_keys(layer, k, v)
         if len(self.after.nodes):
             kept = self._rows_to_keep(k.device)
@@ -63,7 +65,7 @@ class Tree:
             self._attentions[q.device, window] = TreeAttention(
                 self.branches, self._nodes, self._horizons, window, q.device
             )
-        return self._attentions[q.device, window](q, k, v, scale)
+        return self._attentions[q.device, window](q, k, v, scoring)
 
     def all_keys(self, layer: int, k: Heads, v: Heads) -> KeysAndValues:
         if not len(self._before.nodes):

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from interp.encoding.prompts import Positions
-from interp.tracing.kernels import attention
+from interp.tracing.kernels import Scoring, attention
 from interp.tracing.mixers import Heads, on_device, padded, size_class
 from interp.tracing.plan import Branch, Nodes
 
@@ -73,7 +73,7 @@ class TreeAttention:
             self._batches.append(_Batch(on_device(queries, device), on_device(keys, device), mask))
         self._output_rows = on_device(output_rows, device)
 
-    def __call__(self, q: Heads, k: Heads, v: Heads, scale: float | None) -> Heads:
+    def __call__(self, q: Heads, k: Heads, v: Heads, scoring: Scoring) -> Heads:
         outputs = []
         for batch in self._batches:
             output = attention(
@@ -81,7 +81,7 @@ class TreeAttention:
                 _gathered(k, batch.keys),
                 _gathered(v, batch.keys),
                 mask=batch.mask,
-                scale=scale,
+                scoring=scoring,
                 causal=batch.mask is None,
             )
             outputs.append(output.transpose(1, 2).flatten(0, 1))

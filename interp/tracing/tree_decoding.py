@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from interp.edits import Edit
 from interp.layers import FINAL
 from interp.tracing.decoding import Decoded, ReplyRequest, check_finite
-from interp.tracing.kernels import attention
+from interp.tracing.kernels import Scoring, attention
 from interp.tracing.mixers import Heads, KeyPositions, KeysAndValues, Recurrence, in_batch, stacked
 from interp.tracing.packing import position_ids
 from interp.tracing.run import Runner
@@ -43,7 +43,7 @@ class _Replies:
         }
 
     def attend(
-        self, layer: int, q: Heads, k: Heads, v: Heads, scale: float | None, window: int | None
+        self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring
     ) -> Heads:
         n_keys = self._longest + 1
         if self._kv_cache[layer].keys.shape[2] < n_keys:
@@ -56,10 +56,10 @@ class _Replies:
         values[replies, :, positions] = v
         distance = positions[:, None] - torch.arange(n_keys, device=q.device)
         visible = distance >= 0
-        if window:
-            visible &= distance < window
+        if scoring.window:
+            visible &= distance < scoring.window
         mask = visible[:, None, None]
-        return attention(q[:, :, None], keys, values, mask=mask, scale=scale, causal=False)[:, :, 0]
+        return attention(q[:, :, None], keys, values, mask=mask, scoring=scoring, causal=False)[:, :, 0]
 
     def all_keys(self, layer: int, k: Heads, v: Heads) -> KeysAndValues:
         by_reply = (x[:, :, : self._longest + 1].transpose(1, 2) for x in self._kv_cache[layer])

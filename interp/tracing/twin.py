@@ -13,7 +13,7 @@ from interp.models.architecture import Architecture
 from interp.models.copies import copy_of, device_hooks, shared_hooks
 from interp.models.inner_values import INNER_ATTENTION, expose_inner_values
 from interp.tracing.deltanet import DeltaNet
-from interp.tracing.kernels import Linear, PatchEmbedding, attention, is_patch_embedding
+from interp.tracing.kernels import Linear, PatchEmbedding, Scoring, attention, is_patch_embedding
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -47,7 +47,7 @@ def _use_mixer(twin: PreTrainedModel) -> None:
     # Under a name that has no function for masks, the decoder makes none.
     twin.get_decoder().config._attn_implementation = INNER_ATTENTION
     for parent, name, child in _children(twin):
-        if type(child).__name__ == "Qwen3_5GatedDeltaNet":
+        if type(child).__name__ in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"):
             setattr(parent, name, DeltaNet(child))
 
 
@@ -77,4 +77,4 @@ def _tower_attention(
     scaling: float | None = None,
     **__: object,
 ) -> tuple[_TokensFirst, None]:
-    return attention(q, k, v, mask=None, scale=scaling, causal=False).transpose(1, 2), None
+    return attention(q, k, v, mask=None, scoring=Scoring(scaling), causal=False).transpose(1, 2), None

@@ -47,7 +47,7 @@ def eager_patterns(model, example):
 def test_patterns_are_those_of_eager_attention(tiny, eager, family, monkeypatch):
     monkeypatch.setattr(run, "CPU_TOKENS", 200)
     monkeypatch.setattr(patterns, "_WEIGHTS_AT_ONCE", 2**16)
-    model = eager(family) if family == "gemma2" else tiny(family)  # sdpa ignores its soft cap
+    model = tiny(family)
     examples = image_examples()[:3] if model.sees else text_examples()
     whole, last = (
         interp.capture(model, examples, tokens=t, site="pattern") for t in ("all", "last")
