@@ -4,15 +4,17 @@ SAELens' `encode` gives a value for every feature. sparsify's gives the largest 
 indices, and its `decode` takes both.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int64
-from torch import Tensor, nn
+from torch import Tensor
 
 from caches import digest
 from interp.arguments import Rule
@@ -23,6 +25,7 @@ SAE = Rule(
     lambda value: all(callable(getattr(value, name, None)) for name in ("encode", "decode")),
     as_given=True,
 )
+_MAX_DEPTH = 8
 _Rows = Float[Tensor, "row width"]
 
 
@@ -30,13 +33,15 @@ _Rows = Float[Tensor, "row width"]
 class Dictionary:
     sae: Any
 
-    @cached_property
-    def fingerprint(self) -> str:
-        settings = {
-            name: x for name, x in vars(self.sae).items() if isinstance(x, str | int | float)
-        }
-        described = [type(self.sae).__name__, repr(getattr(self.sae, "cfg", None)), settings]
-        return digest(described, *(x.detach().cpu().contiguous() for x in self._tensors.values()))
+    def fingerprint(self, width: int) -> str:
+        """Of its weights and settings, or if no weights are to be found, of what it does."""
+        held = self._held
+        if not any(isinstance(value, Tensor) for value in held):
+            rows = torch.randn(64, width, generator=torch.Generator().manual_seed(0))
+            rows *= torch.logspace(-2, 3, len(rows))[:, None]
+            held = [*held, self.features(rows), self.reconstruction(rows)]
+        on_host = (x.detach().cpu().contiguous() if isinstance(x, Tensor) else x for x in held)
+        return digest(type(self.sae).__name__, *on_host)
 
     def check_width(self, width: int) -> None:
         try:
@@ -69,7 +74,7 @@ class Dictionary:
         encoded = self._encode(rows)
         if isinstance(encoded, Tensor):
             after = self.sae.decode(
-                encoded.index_fill(1, encoded.new_tensor([feature]).long(), value)
+                encoded.index_fill(1, torch.tensor([feature], device=encoded.device), value)
             )
             return after.to(rows) - self.reconstruction(rows)
         values, indices, *_ = encoded
@@ -79,13 +84,28 @@ class Dictionary:
         return (self.sae.decode(after, index) - self.sae.decode(before, index)).to(rows)
 
     def _encode(self, rows: _Rows) -> Any:
-        like = next((x for x in self._tensors.values() if x.is_floating_point()), rows)
+        like = next(
+            (x for x in self._held if isinstance(x, Tensor) and x.is_floating_point()), rows
+        )
         return self.sae.encode(rows.to(like))
 
     @cached_property
-    def _tensors(self) -> Mapping[str, Tensor]:
-        held = self.sae.state_dict() if isinstance(self.sae, nn.Module) else vars(self.sae)
-        return {name: x for name, x in held.items() if isinstance(x, Tensor)}
+    def _held(self) -> list[object]:
+        return list(_contents(self.sae, _MAX_DEPTH))
+
+
+def _contents(value: object, depth: int) -> Iterator[object]:
+    """The tensors and plain settings in an object, and in any that it wraps."""
+    if isinstance(value, Tensor | str | int | float):
+        yield value
+    elif isinstance(value, np.ndarray):
+        yield value.tobytes()
+    elif depth and not isinstance(value, type | ModuleType):
+        parts = (
+            value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
+        )
+        for part in parts.values() if isinstance(parts, Mapping) else parts:
+            yield from _contents(part, depth - 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,19 +127,20 @@ class SetFeature:
 
     def n_tokens(self, row_shape: tuple[int, ...]) -> None:
         width = prod(row_shape)
-        if width not in self._checked_widths:
+        if width not in self._fingerprints:
             self.dictionary.check_width(width)
             n_features = self.dictionary.features(torch.ones(1, width)).shape[1]
             if self.feature >= n_features:
                 raise InputError(
                     f"The sae has {n_features:,} features, so no feature {self.feature}."
                 )
-            self._checked_widths.add(width)
+            self._fingerprints[width] = self.dictionary.fingerprint(width)
 
     @cached_property
-    def _checked_widths(self) -> set[int]:
-        return set()
+    def _fingerprints(self) -> dict[int, str]:
+        """By the width of rows that it has been checked on, as it is before any use."""
+        return {}
 
     @property
     def parameters(self) -> tuple[object, ...]:
-        return self.dictionary.fingerprint, self.feature, self.value
+        return *self._fingerprints.values(), self.feature, self.value

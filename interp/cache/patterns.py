@@ -19,7 +19,7 @@ class StoredPatterns:
         self._store = store
         self._record = record
         self._entry = store.entries([record.rows])
-        self._summed_onto = store.manifest.sites[PATTERN].get("onto")
+        self.summed_onto = store.manifest.sites[PATTERN].get("onto")
         self.attended = _attended(store, record)
 
     def read(self, layer: Layer, onto: Onto | None) -> Float[Tensor, "token head key"]:
@@ -28,7 +28,7 @@ class StoredPatterns:
         (n_rows,) = self._entry.lengths("position")
         stored = self._entry.read(str(Tap(PATTERN, layer)))
         pattern = stored.unflatten(0, (n_rows, -1)).transpose(1, 2)
-        if self._summed_onto or onto is None:
+        if self.summed_onto or onto is None:
             return pattern.contiguous()
         with about(f"Example {self._record.id!r}"):
             return pattern @ self.attended.weights(onto).T
@@ -37,13 +37,13 @@ class StoredPatterns:
         """`Attended.weights`, for the keys as they are stored."""
         self.check(onto)
         weights = self.attended.weights(onto)
-        return torch.eye(len(weights)) if self._summed_onto else weights
+        return torch.eye(len(weights)) if self.summed_onto else weights
 
     def check(self, onto: Onto | None) -> None:
-        if self._summed_onto and onto != self._summed_onto:
+        if self.summed_onto and onto != self.summed_onto:
             raise InputError(
-                f"This cache's patterns were summed onto {self._summed_onto} before they were "
-                f"stored, so they can be read only with onto={self._summed_onto!r}."
+                f"This cache's patterns were summed onto {self.summed_onto} before they were "
+                f"stored, so they can be read only with onto={self.summed_onto!r}."
             )
 
 

@@ -67,13 +67,17 @@ class Contents:
     def stacks(self) -> set[StackName]:
         return {site["stack"] for site in self.sites.values()}
 
+    @property
+    def onto(self) -> Onto | None:
+        return cast(Onto | None, self.sites[PATTERN].get("onto")) if PATTERN in self.sites else None
+
     def fitted(self, selection: Selection) -> Selection:
         """The selection, with what these patterns need of it."""
         if PATTERN not in self.sites:
             return selection
         site = self.sites[PATTERN]
         n_heads = sum(row_shape(site, layer)[0] for layer in self.layers[PATTERN])
-        return replace(selection, onto=cast(Onto | None, site.get("onto")), n_pattern_heads=n_heads)
+        return replace(selection, onto=self.onto, n_pattern_heads=n_heads)
 
     def taps(self, stack: StackName) -> list[Tap]:
         in_stack = [name for name, site in self.sites.items() if site["stack"] == stack]
@@ -84,7 +88,7 @@ class Contents:
             if self.sites[name].get("onto") != other.sites[name].get("onto"):
                 raise CacheError(
                     f"The cache's patterns have onto={self.sites[name].get('onto')!r}. Give the "
-                    "same, or choose another folder."
+                    "same, overwrite, or choose another folder."
                 )
             if self.sites[name] != other.sites[name]:
                 raise CacheError(

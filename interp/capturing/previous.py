@@ -41,7 +41,8 @@ def loss(old_records: Sequence[Record], new_records: Sequence[Record]) -> str | 
     parts = [name for name, before, after in hashes if before != after]
     return (
         f"holds other versions of {len(changed)} of these examples: {old.id!r} "
-        f"differs in its {' and '.join(parts) or 'tokens, spans or pooled regions'}"
+        "differs in its "
+        f"{' and '.join(parts) or 'tokens, or the spans or regions that are pooled or summed onto'}"
     )
 
 

@@ -32,7 +32,7 @@ from interp.encoding.encoder import Encoder
 from interp.errors import InputError
 from interp.examples import Example
 from interp.inputs import Inputs, read_examples
-from interp.layers import Layers, Tokens, by_depth
+from interp.layers import PATTERN, Layers, Tokens, by_depth
 from interp.models.hardware import dtype_name
 from interp.models.model import Model
 from interp.rows.attended import Onto
@@ -181,7 +181,10 @@ def _with_kept_layers(
     """A cache keeps its layers, unless an overwrite keeps none of its examples."""
     if previous is None or (overwrite and not previous.shares_examples_with(survey.records)):
         return asked
-    return Contents.held_by(previous.manifest).together_with(asked)
+    held = Contents.held_by(previous.manifest)
+    if overwrite and PATTERN in asked.sites and asked.onto != held.onto:
+        return asked
+    return held.together_with(asked)
 
 
 def _is_up_to_date(

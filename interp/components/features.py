@@ -88,7 +88,8 @@ def features(
             "Capture it with no pool."
         )
     dictionary = Dictionary(sae)
-    dictionary.check_width(prod(cache.shape_at(layer)))
+    width = prod(cache.shape_at(layer))
+    dictionary.check_width(width)
     encoder = _Encoder(dictionary, layer)
     if label is None:
         rows = None
@@ -129,7 +130,7 @@ def features(
             f"other {len(set(rows.groups[is_held_out])):,}."
         )
     options = {
-        "sae": dictionary.fingerprint[:8],
+        "sae": dictionary.fingerprint(width)[:8],
         "layer": layer,
         "label": label,
         "top": top,

@@ -1,6 +1,7 @@
 """Which heads attend to a region or a span, beside what its size alone would give it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,8 +21,13 @@ from interp.rows.regions import region_numbers
 from probes.intervals import column_means, group_numbers
 
 _CHUNK_ROWS = 256
-_KeyWeights = Float[Tensor, "2 key"]
-"""For the place, and for all of the image or of the text."""
+
+
+class _Place(NamedTuple):
+    weights: Float[Tensor, "2 key"]
+    """For the place, and for all of the image or of the text."""
+    share: float | None
+    """Of that whole, if the keys are sums. Otherwise it follows from the keys that a token sees."""
 
 
 @checked(on=REGIONS)
@@ -35,12 +41,8 @@ def rank_heads(cache: Cache, on: Regions, *, layers: Layers = None) -> ByHead:
     """
     cache = cache.at(PATTERN)
     chosen = choose_layers(layers, cache.layers)
-    weights: dict[str, _KeyWeights] = {}
-    area_shares = []
-    for record in cache.examples:
-        if place := _place(record, cache.patterns(record.id), on):
-            weights[record.id], area_share = place
-            area_shares.append(area_share)
+    places = ((r.id, _place(r, cache.patterns(r.id), on)) for r in cache.examples)
+    weights = {id: place for id, place in places if place}
     if not weights:
         spans = {
             name for r in cache.examples for name in (r.attended["spans"] if r.attended else ())
@@ -54,22 +56,25 @@ def rank_heads(cache: Cache, on: Regions, *, layers: Layers = None) -> ByHead:
     group = group_numbers([cache.joined_groups[record.group] for record in cache.examples])
     tables = []
     for layer in chosen:
-        on_place, on_whole = torch.stack(list(_attention(cache, layer, weights)), dim=1).numpy()
-        expected = on_whole * np.array(area_shares)[:, None]
+        on_place, on_whole, expected, area_share = np.stack(
+            list(_attention(cache, layer, weights)), 1
+        )
         attention = column_means(on_place, group)
         excess = column_means(on_place - expected, group)
         columns = {"layer": layer, "head": range(on_place.shape[1]), "attention": attention.value}
         columns |= {"low": attention.low, "high": attention.high, "expected": expected.mean(0)}
         columns |= {"excess": excess.value, "excess_low": excess.low, "excess_high": excess.high}
         tables.append(
-            pd.DataFrame(columns).assign(share=attention.value / on_whole.mean(0).clip(min=1e-30))
+            pd.DataFrame(columns).assign(
+                share=attention.value / on_whole.mean(0).clip(min=1e-30),
+                area_share=area_share.mean(),
+            )
         )
     table = pd.concat(tables, ignore_index=True)
-    table = table.assign(
-        area_share=np.mean(area_shares), n_examples=len(cache), n_groups=group.max() + 1
-    )
+    table = table.assign(n_examples=len(cache), n_groups=group.max() + 1)
     note = (
-        f"Attention to {on!r}, which is {np.mean(area_shares):.1%} of the whole, in {len(cache):,} "
+        f"Attention to {on!r}, which is {table['area_share'].mean():.1%} of the whole, in "
+        f"{len(cache):,} "
         "examples. expected is what its size alone would give it. Intervals are 95% over groups, "
         "and each holds on its own."
     )
@@ -84,10 +89,8 @@ def rank_heads(cache: Cache, on: Regions, *, layers: Layers = None) -> ByHead:
     )
 
 
-def _place(
-    record: Record, patterns: StoredPatterns, on: Regions
-) -> tuple[_KeyWeights, float] | None:
-    """With its share of the whole. The image's whole is all the tokens."""
+def _place(record: Record, patterns: StoredPatterns, on: Regions) -> _Place | None:
+    """The image's whole is all the tokens."""
     attended = patterns.attended
     is_visual = torch.from_numpy(attended.tokens.image >= 0).float()
     onto: Onto = "regions"
@@ -96,7 +99,7 @@ def _place(
         rows = [list(attended.spans).index(on)]
     elif on == "image" and is_visual.any():
         patterns.check(None)
-        return torch.stack([is_visual, torch.ones_like(is_visual)]), float(is_visual.mean())
+        return _Place(torch.stack([is_visual, torch.ones_like(is_visual)]), None)
     else:
         n_regions = (
             0 if attended.coverage is None or not is_visual.any() else len(attended.coverage)
@@ -107,16 +110,29 @@ def _place(
     of_tokens = attended.weights(onto)
     of_stored = patterns.stored_weights(onto)
     area_share = float(of_tokens[rows].sum() / of_tokens[-1].sum())
-    return torch.stack([of_stored[rows].sum(0), of_stored[-1]]), area_share
+    weights = torch.stack([of_stored[rows].sum(0), of_stored[-1]])
+    return _Place(weights, area_share if patterns.summed_onto else None)
 
 
 def _attention(
-    cache: Cache, layer: Layer, weights: dict[str, _KeyWeights]
-) -> Iterator[Float[Tensor, "2 head"]]:
-    """For each example, as a mean over its stored tokens."""
+    cache: Cache, layer: Layer, weights: dict[str, _Place]
+) -> Iterator[Float[np.ndarray, "4 head"]]:
+    """On the place, on the whole, as expected, and the place's share. For each example a mean."""
     name = str(Tap(PATTERN, layer))
     for chunk in cache.chunks(_CHUNK_ROWS):
         entries = cache.store.entries([str(record.rows) for record in chunk.examples])
         patterns = entries.read(name).split(entries.lengths(name))
         for record, n_rows, pattern in zip(chunk.examples, chunk.n_rows, patterns, strict=True):
-            yield weights[record.id] @ pattern.unflatten(0, (n_rows, -1)).mean(0)
+            place = weights[record.id]
+            by_row = pattern.unflatten(0, (n_rows, -1))
+            on_place, on_whole = (place.weights @ by_row).unbind(1)
+            seen_of_place, seen = (
+                place.weights @ (by_row > 0).any(2, keepdim=True).float()
+            ).unbind(1)
+            share = (
+                torch.full_like(seen, place.share)
+                if place.share
+                else seen_of_place / seen.clamp(min=1)
+            )
+            terms = [on_place, on_whole, on_whole * share, share.expand_as(on_place)]
+            yield torch.stack(terms).mean(1).numpy()

@@ -18,7 +18,7 @@ from interp.errors import InputError
 from interp.interventions.cases import Case
 from interp.interventions.fills import Fill
 from interp.interventions.replacing import replacing
-from interp.interventions.sweeping import Cells, Effects, Sweeper
+from interp.interventions.sweeping import Cells, Effects, Sweeper, Unit
 from interp.interventions.unedited import Unedited
 from interp.layers import Tap
 from interp.tracing.activations import Activations
@@ -93,7 +93,7 @@ def agreement(estimates: Effects, exact: Effects, largest: Cells, sampled: Cells
     missed = np.abs(measured[sampled[checked]]).max(initial=0) > np.median(
         np.abs(measured[largest[checked]])
     )
-    if missed or not correlation >= 0.9:
+    if missed or not correlation >= 0.9 or errors.max() > np.abs(measured).max() / 2:
         note += " The estimates are unreliable here: use more steps, or method='exact'."
     return note
 
@@ -112,7 +112,9 @@ def _mean_gradients(
     for tap in sweeper.taps:
         totals: dict[int, Tensor] = {}
         for share in (np.arange(steps) + 0.5) / steps:
-            requests = [_part_way(unedited, case, tap, fill, share) for case in cases]
+            requests = [
+                _part_way(unedited, case, tap, sweeper.units[tap], fill, share) for case in cases
+            ]
             for number, by_tap in _gradients(
                 sweeper, cases, requests, [tap], unedited.start_of(tap)
             ):
@@ -120,14 +122,17 @@ def _mean_gradients(
         yield from ((number, tap, gradient) for number, gradient in totals.items())
 
 
-def _part_way(unedited: Unedited, case: Case, tap: Tap, fill: Fill, share: float) -> Request:
+def _part_way(
+    unedited: Unedited, case: Case, tap: Tap, units: Sequence[Unit], fill: Fill, share: float
+) -> Request:
     """With all its places moved this share of the way to their fill."""
     before = unedited.rows[case][tap].float()
     after = before.clone()
     for place, positions in case.places.items():
         if not place.is_control:
             after[positions] = fill(unedited, case, tap, place).float()
-    edit = replacing(unedited, tap, np.arange(len(before)), before.lerp(after, share))
+    chosen = [unit for unit in units if unit is not None] or None
+    edit = replacing(unedited, tap, np.arange(len(before)), before.lerp(after, share), chosen)
     stream = unedited.rows[case][Tap("residual", unedited.start_of(tap))]
     return replace(case.request, edits=[edit], resume=stream)
 

@@ -60,10 +60,10 @@ def knockout_sweep(
 ) -> Sweep:
     """Block attention from the tokens `query` to each place, at each layer in turn.
 
-    `over` is by default the image, if there is one. `query` is by default all the text after the
-    place. The block lasts for `window` layers of softmax attention, or for the "rest" of them.
-    `control` blocks as many other tokens, for the same queries: visual ones if there are others,
-    and else text. `answers` and `metric` are as in `ablation_sweep`.
+    `over` is by default the image, if there is one. `query` is by default all the other text
+    after the place begins. The block lasts for `window` layers of softmax attention, or for the
+    "rest" of them. `control` blocks as many other tokens, for the same queries: visual ones if
+    there are others, and else text. `answers` and `metric` are as in `ablation_sweep`.
     """
     architecture = model.architecture
     softmax_layers = architecture.layers(PATTERN)
@@ -119,7 +119,8 @@ def _block(
     case, tap, place = spot
     queries = queries_of[case]
     if is_after_place:
-        queries = queries[queries > case.places[place.controlled][-1]]
+        queries = queries[queries > case.places[place.controlled][0]]
+        queries = np.setdiff1d(queries, case.places[place])
     if not len(queries):
         return [None] * len(heads)
     cut = Cut(case.places[place].tolist())

@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from interp.encoding.encoder import Encoder
 from interp.encoding.patches import all_patches, select_patches
 from interp.encoding.prompts import Positions, Prompt
-from interp.encoding.regions import region_positions, regions_of
+from interp.encoding.regions import region_positions
 from interp.encoding.rows import token_rows
 from interp.encoding.selection import select
 from interp.errors import InputError
@@ -110,7 +110,7 @@ class Rows:
     def _named_places(self, over: str | Sequence[str | int]) -> Iterator[tuple[Place, Positions]]:
         example = self.prompt.example
         if over == "regions":
-            over = range(len(regions_of(self.prompt)))
+            over = range(0 if example.regions is None else len(example.regions))
         elif over == "spans":
             over = list(example.spans)
         for name in [over] if isinstance(over, str) else over:

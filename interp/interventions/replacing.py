@@ -32,8 +32,8 @@ class _Replace:
         values = self.values if len(chosen) == len(self.values) else self.values[chosen]
         if self.units is None:
             return values.to(rows)
-        for unit in self.units:  # `rows` are a copy
-            rows[:, unit] = values[:, unit]
+        units = self.units[0] if len(self.units) == 1 else list(self.units)
+        rows[:, units] = values[:, units].to(rows)  # `rows` are a copy
         return rows
 
     def n_tokens(self, row_shape: tuple[int, ...]) -> int:

@@ -181,7 +181,9 @@ def architecture_of(config: PreTrainedConfig, watcher: Watcher) -> Architecture:
     )
 
 
-def _why_plain(text: PreTrainedConfig, block_kinds: Sequence[str], *, lacks_geometry: bool) -> str | None:
+def _why_plain(
+    text: PreTrainedConfig, block_kinds: Sequence[str], *, lacks_geometry: bool
+) -> str | None:
     kinds = {"full_attention", "sliding_attention"}
     if text.model_type in DELTA_NETS:
         kinds.add("linear_attention")

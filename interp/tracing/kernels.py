@@ -129,7 +129,9 @@ def _unfused_attention(
         if scoring.cap:
             scores = scores.div_(scoring.cap).tanh_().mul_(scoring.cap)
         if mask is not None or causal:
-            scores.masked_fill_(keys > rows[:, None] if mask is None else ~mask[:, :, rows], -torch.inf)
+            scores.masked_fill_(
+                keys > rows[:, None] if mask is None else ~mask[:, :, rows], -torch.inf
+            )
         totals = scores.logsumexp(-1, keepdim=True)
         if scoring.sinks is not None:
             totals = totals.logaddexp(scoring.sinks.float()[:, None, None])

@@ -25,8 +25,6 @@ Recurrence = Callable[
     tuple[Float[Tensor, "line token ..."], State],
 ]
 """From padded lines, their lengths and the state before: the outputs and the state after."""
-KeyPositions = Int64[np.ndarray, "row key"]
-"""The position of each key in a row's own sequence, or UNSEEN."""
 UNSEEN = -1
 _SIZE_RATIO = 1.4
 
@@ -36,17 +34,24 @@ class KeysAndValues(NamedTuple):
     values: Tensor
 
 
+class KeyPositions(NamedTuple):
+    """What some tokens of a pass see."""
+
+    keys: Int64[np.ndarray, " key"]
+    """Those in their sequences, as indices into all the keys."""
+    positions: Int64[np.ndarray, "row key"]
+    """Of each of those keys in a row's own sequence, or UNSEEN."""
+
+
 class Mixer(Protocol):
-    def attend(
-        self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring
-    ) -> Heads:
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring) -> Heads:
         """Softmax attention."""
 
     def all_keys(self, layer: int, k: Heads, v: Heads) -> KeysAndValues:
         """After `attend`: those that any token of the pass may see, each [key, head, d]."""
 
     def key_positions(self, rows: Int64[np.ndarray, " row"], window: int | None) -> KeyPositions:
-        """For these tokens of the pass, and all those keys."""
+        """For these tokens of the pass."""
 
     def recur(
         self, layer: int, x: Float[Tensor, "token d_in"], step: Recurrence
@@ -66,13 +71,15 @@ class Memory:
 
 
 def in_batch(
-    visible: Bool[np.ndarray, "row position"], line: Int64[np.ndarray, " row"], n_lines: int
+    visible: Bool[np.ndarray, "row position"], line: Int64[np.ndarray, " row"]
 ) -> KeyPositions:
     """For rows that each see only their own line of a batch, whose keys lie end to end."""
     n_rows, length = visible.shape
-    positions = np.full((n_rows, n_lines, length), UNSEEN)
-    positions[np.arange(n_rows), line] = np.where(visible, np.arange(length), UNSEEN)
-    return positions.reshape(n_rows, -1)
+    lines, line_of_row = np.unique(line, return_inverse=True)
+    positions = np.full((n_rows, len(lines), length), UNSEEN)
+    positions[np.arange(n_rows), line_of_row] = np.where(visible, np.arange(length), UNSEEN)
+    keys = np.add.outer(lines * length, np.arange(length))
+    return KeyPositions(keys.ravel(), positions.reshape(n_rows, -1))
 
 
 def stacked(states: Sequence[State]) -> State:

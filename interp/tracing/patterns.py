@@ -4,10 +4,11 @@ The fast kernel gives no weights, and the model's eager function would form a sq
 that function is given only the chosen queries.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,23 @@ from interp.tracing.visit import PassEdit, Visit
 _Rows = Int64[np.ndarray, " row"]
 _Weights = Float[Tensor, "row head key"]
 _WEIGHTS_AT_ONCE = 2**23
-_KNOWN_OPTIONS = {"scaling", "sliding_window", "softcap", "s_aux", "dropout", "position_ids", "use_cache"}
-_KNOWN_OPTIONS |= {"output_attentions", "output_router_logits", "output_hidden_states", "return_dict"}
+_MAX_ROWS = 128
+"""Rows go together with the keys of all their sequences, so few take few."""
+_KNOWN_OPTIONS = {
+    "scaling",
+    "sliding_window",
+    "softcap",
+    "s_aux",
+    "dropout",
+    "position_ids",
+    "use_cache",
+}
+_KNOWN_OPTIONS |= {
+    "output_attentions",
+    "output_router_logits",
+    "output_hidden_states",
+    "return_dict",
+}
 
 
 class Attention:
@@ -72,13 +88,13 @@ class Attention:
             return output, None
 
         keys, values = map(_by_token, (k, v))
-        positions_for = partial(_positions_in_batch, attention_mask, len(k), k.shape[2])
+        positions_for = partial(_positions_in_batch, attention_mask, k.shape[2])
         if mixer:
             keys, values = mixer.all_keys(layer, keys, values)
             positions_for = partial(mixer.key_positions, window=window)
         eager = partial(inside.eager, module, **options)
         cuts = visit.edits_at.get(tap, [])
-        rows = _ChosenRows(eager, _by_token(q), keys.float(), values.float(), positions_for, cuts)
+        rows = _ChosenRows(eager, _by_token(q), keys, values, positions_for, cuts)
         output = rows.with_cuts(output.flatten(0, 1)).view(output.shape)
         return output, rows.patterns(visit.rows.cpu().numpy()) if tap in visit.taps else None
 
@@ -106,33 +122,46 @@ class _ChosenRows:
         """With keys by their position in each row's own sequence."""
         parts = [self.queries.new_zeros(0, self.queries.shape[1], 1, dtype=torch.float32)]
         for piece in self._pieces(rows):
-            positions = self.positions_for(piece)
-            _, weights = self._attend(piece, positions)
+            seen = self.positions_for(piece)
+            _, weights = self._attend(piece, seen)
+            positions = seen.positions
             row, key = np.nonzero(positions != UNSEEN)
             parts.append(weights.new_zeros(*weights.shape[:2], positions.max() + 1))
             parts[-1][row, :, positions[row, key]] = weights[row, :, key]
         tap = Tap(PATTERN, 0)
         return concatenated([{tap: part} for part in parts])[tap]
 
+    @cached_property
+    def _cuts_of(self) -> dict[int, list[int]]:
+        """For each token, by their numbers."""
+        numbers = defaultdict(list)
+        for number, cut in enumerate(self.cuts):
+            for token in cut.tokens.tolist():
+                numbers[token].append(number)
+        return numbers
+
     def _pieces(self, rows: _Rows) -> Iterator[_Rows]:
-        n_rows = max(_WEIGHTS_AT_ONCE // (self.queries.shape[1] * len(self.keys)), 1)
+        n_rows = np.clip(_WEIGHTS_AT_ONCE // (self.queries.shape[1] * len(self.keys)), 1, _MAX_ROWS)
         return (rows[start : start + n_rows] for start in range(0, len(rows), n_rows))
 
-    def _attend(self, rows: _Rows, positions: KeyPositions) -> tuple[Heads, _Weights]:
-        visible = torch.from_numpy(self._visible(rows, positions)).to(self.keys.device)
+    def _attend(self, rows: _Rows, seen: KeyPositions) -> tuple[Heads, _Weights]:
+        visible = torch.from_numpy(self._visible(rows, seen.positions)).to(self.keys.device)
         mask = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
-        q, k, v = (x.transpose(0, 1)[None] for x in (self.queries[rows], self.keys, self.values))
-        output, weights = self.eager(q.float(), k, v, mask.transpose(0, 1)[None])
+        chosen = (self.queries[rows], self.keys[seen.keys], self.values[seen.keys])
+        output, weights = self.eager(*(x.float().transpose(0, 1)[None] for x in (*chosen, mask)))
         assert weights is not None
         # A query that is cut off from every key would otherwise attend to all of them alike.
         sees_any = visible.any(-1, keepdim=True)
         return output[0] * sees_any, weights[0].transpose(0, 1) * sees_any
 
-    def _visible(self, rows: _Rows, positions: KeyPositions) -> Bool[np.ndarray, "row head key"]:
+    def _visible(
+        self, rows: _Rows, positions: Int64[np.ndarray, "row key"]
+    ) -> Bool[np.ndarray, "row head key"]:
         """The axis of heads has length 1 if they are all treated alike."""
-        by_head = any(cut.edit.heads is not None for cut in self.cuts)
+        cuts = [self.cuts[n] for n in {n for row in rows.tolist() for n in self._cuts_of[row]}]
+        by_head = any(cut.edit.heads is not None for cut in cuts)
         visible = (positions != UNSEEN)[:, None].repeat(self.queries.shape[1] if by_head else 1, 1)
-        for cut in self.cuts:
+        for cut in cuts:
             assert isinstance(cut.edit.change, Cut)
             chosen = np.flatnonzero(np.isin(rows, cut.tokens))
             heads = (
@@ -158,11 +187,11 @@ def _by_token(x: HeadsFirst) -> Heads:
 
 
 def _positions_in_batch(
-    mask: Float[Tensor, "batch 1 query key"] | None, n_lines: int, length: int, rows: _Rows
+    mask: Float[Tensor, "batch 1 query key"] | None, length: int, rows: _Rows
 ) -> KeyPositions:
     """On the plain path. Without a mask, attention is causal."""
     line, query = np.divmod(rows, length)
     if mask is None:
-        return in_batch(np.arange(length) <= query[:, None], line, n_lines)
-    of_rows = mask.expand(n_lines, -1, -1, -1)[line, 0, query, :length].cpu()
-    return in_batch((of_rows if mask.dtype == torch.bool else of_rows == 0).numpy(), line, n_lines)
+        return in_batch(np.arange(length) <= query[:, None], line)
+    of_rows = mask[line % len(mask), 0, query, :length].cpu()
+    return in_batch((of_rows if mask.dtype == torch.bool else of_rows == 0).numpy(), line)

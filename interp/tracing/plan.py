@@ -62,7 +62,8 @@ def plan(
         sequence = keys[index]
         start = n_common(previous, sequence)
         known_nodes = known[index] if known else path[:0]
-        if start <= max(len(known_nodes), fork_depths[0]):
+        # The sequence before may know nodes at which this one wants rows, so those run again.
+        if start <= len(known_nodes) or len(known_nodes) < fork_depths[0]:
             path = known_nodes
             start = len(path)
             fork_depths = [start]

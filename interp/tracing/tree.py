@@ -44,6 +44,7 @@ class Tree:
         """Filled in as the pass goes through the layers."""
         self._before = before
         self._nodes = np.concatenate([before.nodes, self.new])
+        self._first_rows = np.array([branch.new[0] for branch in branches]) - self.new[0]
         self._forks = forks
         self._horizons = horizons
         # Layers are alike, so what follows is worked out once for each device that they are on.
@@ -51,9 +52,7 @@ class Tree:
         self._recurrences: dict[torch.device, TreeRecurrence] = {}
         self._kept_rows: dict[torch.device, Int64[Tensor, " node"]] = {}
 
-    def attend(
-        self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring
-    ) -> Heads:
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring) -> Heads:
         window = scoring.window
         k, v = self.all_keys(layer, k, v)
         if len(self.after.nodes):
@@ -74,17 +73,18 @@ class Tree:
         return KeysAndValues(torch.cat([past.keys, k]), torch.cat([past.values, v]))
 
     def key_positions(self, rows: Int64[np.ndarray, " row"], window: int | None) -> KeyPositions:
-        positions = np.full((len(rows), len(self._nodes)), UNSEEN)
-        first_rows = np.array([branch.new[0] for branch in self.branches]) - self.new[0]
-        branch_of_row = first_rows.searchsorted(rows, side="right") - 1
-        for number in np.unique(branch_of_row):
+        branch_of_row = self._first_rows.searchsorted(rows, side="right") - 1
+        numbers = np.unique(branch_of_row)
+        nodes = np.unique(np.concatenate([self.branches[number].path for number in numbers]))
+        positions = np.full((len(rows), len(nodes)), UNSEEN)
+        for number in numbers:
             branch = self.branches[number]
             chosen = np.flatnonzero(branch_of_row == number)
-            queries = rows[chosen] - first_rows[number] + branch.start
+            queries = rows[chosen] - self._first_rows[number] + branch.start
             visible = visible_keys(branch, queries, self._horizons, window)
-            keys = self._nodes.searchsorted(branch.path)
+            keys = nodes.searchsorted(branch.path)
             positions[chosen[:, None], keys] = np.where(visible, np.arange(len(keys)), UNSEEN)
-        return positions
+        return KeyPositions(self._nodes.searchsorted(nodes), positions)
 
     def recur(
         self, layer: int, x: Float[Tensor, "token d_in"], step: Recurrence

@@ -42,9 +42,7 @@ class _Replies:
             for layer, by_node in kept.memory.states.items()
         }
 
-    def attend(
-        self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring
-    ) -> Heads:
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring) -> Heads:
         n_keys = self._longest + 1
         if self._kv_cache[layer].keys.shape[2] < n_keys:
             grown = (F.pad(x, (0, 0, 0, _GROWTH_TOKENS)) for x in self._kv_cache[layer])
@@ -59,7 +57,9 @@ class _Replies:
         if scoring.window:
             visible &= distance < scoring.window
         mask = visible[:, None, None]
-        return attention(q[:, :, None], keys, values, mask=mask, scoring=scoring, causal=False)[:, :, 0]
+        return attention(q[:, :, None], keys, values, mask=mask, scoring=scoring, causal=False)[
+            :, :, 0
+        ]
 
     def all_keys(self, layer: int, k: Heads, v: Heads) -> KeysAndValues:
         by_reply = (x[:, :, : self._longest + 1].transpose(1, 2) for x in self._kv_cache[layer])
@@ -68,9 +68,7 @@ class _Replies:
     def key_positions(self, rows: Int64[np.ndarray, " row"], window: int | None) -> KeyPositions:
         keys = np.arange(self._longest + 1)
         distance = self._lengths.cpu().numpy()[rows, None] - keys
-        return in_batch(
-            (distance >= 0) & (distance < (window or len(keys))), rows, len(self._lengths)
-        )
+        return in_batch((distance >= 0) & (distance < (window or len(keys))), rows)
 
     def recur(
         self, layer: int, x: Float[Tensor, "reply d_in"], step: Recurrence

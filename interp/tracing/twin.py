@@ -77,4 +77,6 @@ def _tower_attention(
     scaling: float | None = None,
     **__: object,
 ) -> tuple[_TokensFirst, None]:
-    return attention(q, k, v, mask=None, scoring=Scoring(scaling), causal=False).transpose(1, 2), None
+    return attention(q, k, v, mask=None, scoring=Scoring(scaling), causal=False).transpose(
+        1, 2
+    ), None

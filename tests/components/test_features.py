@@ -1,6 +1,7 @@
 """Sparse features, with sparsify's autoencoder and with one that encodes densely."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -113,3 +114,20 @@ def test_setting_a_feature_keeps_the_error_term(tiny, examples, sae):
         capture(edits=interp.edits.set_feature(sae, 0, 1, layer=1, site="neurons"))
     with pytest.raises(interp.InputError, match="pooled before storage"):
         interp.features(capture(tokens="all", pool="mean"), sae, layer=1)
+
+
+def test_a_wrapped_dictionary_is_known_by_its_weights_and_a_high_feature_by_its_number(
+    tiny, tmp_path
+):
+    def edit(seed):
+        inner = Dense(
+            torch.randn(4096, 64, generator=torch.Generator().manual_seed(seed)).bfloat16()
+        )
+        wrapper = SimpleNamespace(encode=inner.encode, decode=inner.decode, inner=inner)
+        return interp.edits.set_feature(wrapper, 3001, 900, layer=1), inner.weight[3001].float()
+
+    capture = partial(interp.capture, tiny("qwen2"), ["Hi"], layers=1)
+    change = capture(edits=edit(0)[0], out=tmp_path).vectors(1) - capture().vectors(1)
+    assert torch.cosine_similarity(change[0], edit(0)[1], dim=0) > 0.99
+    with pytest.raises(interp.CacheError, match="differs in its edits"):
+        capture(edits=edit(1)[0], out=tmp_path)

@@ -104,3 +104,11 @@ def test_heads_are_ranked_by_attention_to_a_label_beside_its_area(tiny, tmp_path
         assert on_image["attention"].item() == pytest.approx(
             float(sum(on_regions).sum()) / 4, abs=1e-5
         )
+
+
+def test_a_span_is_expected_to_get_its_share_of_a_sliding_window(tiny):
+    example = interp.Example("a", "x" * 80 + "banana", chat=False, spans={"fruit": "banana"})
+    cache = interp.capture(tiny("mistral"), [example], site="pattern")
+    np.testing.assert_allclose(
+        interp.rank_heads(cache, "fruit").table["expected"], 6 / 24, rtol=1e-5
+    )

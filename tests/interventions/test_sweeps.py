@@ -207,7 +207,8 @@ def test_knockout_is_block_attention_from_each_layer_on(tiny, family):
     layers = model.architecture.layers("pattern")[-2:]
     rows = interp.capture(model, examples[:1], tokens="all", layers=0).table()
     visual = rows.dropna(subset="x0")["position"].tolist()
-    edit = edits.block_attention(query=slice(visual[-1] + 1, None), key=visual, layers=layers)
+    after = np.setdiff1d(rows["position"][visual[0] :], visual)
+    edit = edits.block_attention(query=after, key=visual, layers=layers)
     expected = np.mean([effect(model, example, edit) for example in examples])
     (line,) = sweep.table.query("layer == @layers[0]").itertuples()
     assert line.effect == pytest.approx(expected, abs=1e-4) and abs(line.control) > 1e-5
@@ -320,3 +321,27 @@ def test_what_cannot_be_swept_is_refused(tiny):
     ]:
         with pytest.raises(interp.InputError, match=finding):
             attempt()
+
+
+def test_with_a_tiled_image_blocked_from_the_start_the_picture_cannot_matter(tiny):
+    sweeps = [
+        interp.knockout_sweep(tiny("idefics3"), e, ANSWERS, layers=0, window="rest")
+        for e in photos(2)
+    ]
+    first, second = (sweep.table["logit_difference"][0] for sweep in sweeps)
+    assert first == pytest.approx(second, abs=1e-4)
+
+
+def test_a_prompt_that_continues_another_with_its_answer_gets_its_own_rows(tiny, plain):
+    examples = [interp.Example(t, t, chat=False, spans={"s": "c"}) for t in ("abc", "abc x!")]
+    options = {"answers": [[" xyz"], [" uvw"]], "metric": "logprob", "controls": False}
+    on_tree, expected = (
+        interp.knockout_sweep(m("qwen2"), examples, **options).table for m in (tiny, plain)
+    )
+    np.testing.assert_allclose(on_tree["effect"], expected["effect"], atol=1e-4)
+
+
+def test_integrated_gradients_of_one_head_are_its_effect(tiny):
+    options = {"site": "heads", "heads": 1, "layers": [0, 1], "method": "attribution", "steps": 16}
+    table = interp.patching_sweep(tiny("qwen2"), *texts()[:2], ANSWERS, **options).table
+    np.testing.assert_allclose(table["estimate"], table["effect"], atol=1e-3)
