@@ -96,7 +96,9 @@ class Edit:
             if (len(row_shape) > 1 or isinstance(self.change, Cut)) != bool(self.heads):
                 raise InputError(f"The site {self.site!r} has no {name}. Use the site {name!r}.")
             if max(self.units) >= row_shape[0]:
-                raise InputError(f"{self.tap} has {row_shape[0]} {name}, so not {max(self.units)}.")
+                raise InputError(
+                    f"The {name} of {self.tap} are 0 to {row_shape[0] - 1}, not {max(self.units)}."
+                )
         if isinstance(self.change, Cut):
             return None
         if self.units is None or self._fits(row_shape):

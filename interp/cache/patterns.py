@@ -39,6 +39,11 @@ class StoredPatterns:
         weights = self.attended.weights(onto)
         return torch.eye(len(weights)) if self.summed_onto else weights
 
+    def even(self) -> Float[Tensor, " key"]:
+        """The mean over the stored rows of a head that attends equally to all earlier tokens."""
+        assert self._record.attended
+        return self._store.entries([self._record.attended["tokens"]]).read("even")
+
     def check(self, onto: Onto | None) -> None:
         if self.summed_onto and onto != self.summed_onto:
             raise InputError(

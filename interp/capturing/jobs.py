@@ -92,6 +92,17 @@ class Job:
             return 0
         return len(self.attended.tokens if self.onto is None else self.onto)
 
+    def even_pattern(self) -> Float[Tensor, " key"]:
+        """The mean stored row of a head that attends equally to each token up to its own."""
+        assert self.attended
+        positions = torch.from_numpy(self.request.positions)
+        weight = torch.ones(len(positions))
+        if self.pooled:
+            pooling = self.pooled.pooling
+            weight = pooling.source.bincount(pooling.weight, minlength=len(positions))
+        at_query = positions.bincount(weight / (positions + 1), len(self.attended.tokens))
+        return (at_query.flip(0).cumsum(0).flip(0) / self.n_rows).float()
+
     def stored_rows(self, model: Model) -> RowInfo:
         return self.pooled.info if self.pooled else _read_rows(model, self.request, self.stack)
 

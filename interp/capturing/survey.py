@@ -190,6 +190,7 @@ class Survey:
             return None
         tokens = as_tensors([job.attended.tokens])
         del tokens["position"]
+        tokens["even"] = job.even_pattern()
         self.token_ids.update(job.attended.tokens.token_id.tolist())
         coverage = None
         if job.attended.coverage is not None:

@@ -45,6 +45,8 @@ class ByHead(Result):
     provenance: Provenance
     probes: Mapping[tuple[Layer, int], LinearHead] = field(default_factory=dict)
     """By layer and head. Each takes that head's rows, and has a `direction`."""
+    baseline: float | None = None
+    """For probes. Colours run from it to a perfect score, so that noise does not fill the scale."""
 
     @property
     def best(self) -> pd.DataFrame:
@@ -52,7 +54,12 @@ class ByHead(Result):
 
     @property
     def figure(self) -> Figure:
-        return figures.by_head(self.table, self.ranked_by, legend=self.legend)
+        if self.baseline is None:
+            return figures.by_head(self.table, self.ranked_by, legend=self.legend)
+        legend = f"{self.legend}, from the best baseline up"
+        figure = figures.by_head(self.table, self.ranked_by, legend=legend)
+        figure.axes[0].images[0].set_clim(self.baseline, 1)
+        return figure
 
     def contents(self) -> Contents:
         best = self.best.filter(["layer", "head", *self.shown])
@@ -112,6 +119,7 @@ def probes_by_head(
     first = table.iloc[0]
     best = heads.heads[int(probes.best.layer)]
     score = probes.chosen
+    baseline = first.score - first.get("margin", float("nan"))
     notes = [
         f"With the head that tuning groups chose ({best.layer}.{best.head} for the first split), "
         f"{first.metric} for {first.target} is {score.value:.3f} ({score.low:.3f} to "
@@ -125,7 +133,7 @@ def probes_by_head(
         notes.append(
             f"{table['beats_baselines'].sum():,} heads beat every baseline, corrected for their "
             "number. "
-            f"The best baseline is {first.best_baseline}, at {first.score - first.margin:.3f}."
+            f"The best baseline is {first.best_baseline}, at {baseline:.3f}."
         )
     options = {
         **probes.provenance.options,
@@ -142,6 +150,7 @@ def probes_by_head(
             heads.heads[int(n)]: LinearHead(**vars(replace(p, source={})))
             for n, p in probes.heads.items()
         },
+        baseline=baseline if baseline < 1 else None,
     )
 
 

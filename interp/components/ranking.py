@@ -27,7 +27,8 @@ class _Place(NamedTuple):
     weights: Float[Tensor, "2 key"]
     """For the place, and for all of the image or of the text."""
     share: float | None
-    """Of that whole, if the keys are sums. Otherwise it follows from the keys that a token sees."""
+    """Of that whole, for an even head. None if it follows from the keys that each row sees."""
+    is_in_image: bool
 
 
 @checked(on=REGIONS)
@@ -41,17 +42,11 @@ def rank_heads(cache: Cache, on: Regions, *, layers: Layers = None) -> ByHead:
     """
     cache = cache.at(PATTERN)
     chosen = choose_layers(layers, cache.layers)
-    places = ((r.id, _place(r, cache.patterns(r.id), on)) for r in cache.examples)
+    are_means = cache.settings["pool"] not in (None, "last")
+    places = ((r.id, _place(r, cache.patterns(r.id), on, are_means)) for r in cache.examples)
     weights = {id: place for id, place in places if place}
     if not weights:
-        spans = {
-            name for r in cache.examples for name in (r.attended["spans"] if r.attended else ())
-        }
-        raise InputError(
-            f"No example has {on!r} among its regions, before the stored tokens, or among the "
-            "spans "
-            f"{listed(sorted(spans))}."
-        )
+        raise InputError(_nothing_named(cache, on))
     cache = cache.select(list(weights))
     group = group_numbers([cache.joined_groups[record.group] for record in cache.examples])
     tables = []
@@ -62,7 +57,8 @@ def rank_heads(cache: Cache, on: Regions, *, layers: Layers = None) -> ByHead:
         attention = column_means(on_place, group)
         excess = column_means(on_place - expected, group)
         columns = {"layer": layer, "head": range(on_place.shape[1]), "attention": attention.value}
-        columns |= {"low": attention.low, "high": attention.high, "expected": expected.mean(0)}
+        columns |= {"low": attention.low.clip(0), "high": attention.high.clip(max=1)}
+        columns |= {"expected": expected.mean(0)}
         columns |= {"excess": excess.value, "excess_low": excess.low, "excess_high": excess.high}
         tables.append(
             pd.DataFrame(columns).assign(
@@ -72,11 +68,13 @@ def rank_heads(cache: Cache, on: Regions, *, layers: Layers = None) -> ByHead:
         )
     table = pd.concat(tables, ignore_index=True)
     table = table.assign(n_examples=len(cache), n_groups=group.max() + 1)
+    whole = "the image" if any(place.is_in_image for place in weights.values()) else "all tokens"
     note = (
-        f"Attention to {on!r}, which is {table['area_share'].mean():.1%} of the whole, in "
-        f"{len(cache):,} "
-        "examples. expected is what its size alone would give it. Intervals are 95% over groups, "
-        "and each holds on its own."
+        f"Attention to {on!r} in {len(cache):,} examples. share is its part of a head's attention "
+        f"to {whole}, and area_share is that part for a head that attends evenly: "
+        f"{table['area_share'].mean():.1%}. expected is the attention that this would give it. "
+        "Where excess_low is above 0, the head gives it more. Intervals are 95% over groups, and "
+        "each holds on its own."
     )
     options = {"on": on, "layers": chosen, "examples": subset_option(cache)}
     return ByHead(
@@ -89,29 +87,42 @@ def rank_heads(cache: Cache, on: Regions, *, layers: Layers = None) -> ByHead:
     )
 
 
-def _place(record: Record, patterns: StoredPatterns, on: Regions) -> _Place | None:
-    """The image's whole is all the tokens."""
+def _nothing_named(cache: Cache, on: Regions) -> str:
+    spans = {name for r in cache.examples if r.attended for name in r.attended["spans"]}
+    by_label = (values for r in cache.examples for values in r.region_labels.values())
+    labels = {str(value) for values in by_label for value in values}
+    return (
+        f"No stored token can attend to {on!r}. The examples' spans are {listed(sorted(spans))}, "
+        f"and their regions are labelled {listed(sorted(labels))}."
+    )
+
+
+def _place(record: Record, patterns: StoredPatterns, on: Regions, are_means: bool) -> _Place | None:
+    """A region's whole is the image. That of the image or of a span is all the tokens."""
     attended = patterns.attended
     is_visual = torch.from_numpy(attended.tokens.image >= 0).float()
-    onto: Onto = "regions"
-    if isinstance(on, str) and on in attended.spans:
-        onto = "spans"
-        rows = [list(attended.spans).index(on)]
-    elif on == "image" and is_visual.any():
+    is_span = isinstance(on, str) and on in attended.spans
+    if on == "image" and not is_span and is_visual.any():
         patterns.check(None)
-        return _Place(torch.stack([is_visual, torch.ones_like(is_visual)]), None)
+        of_tokens = of_stored = torch.stack([is_visual, torch.ones_like(is_visual)])
+        rows = [0]
     else:
-        n_regions = (
-            0 if attended.coverage is None or not is_visual.any() else len(attended.coverage)
-        )
-        rows = [n for n in region_numbers(record.region_labels, on) if n < n_regions]
-    if not rows:
-        return None
-    of_tokens = attended.weights(onto)
-    of_stored = patterns.stored_weights(onto)
-    area_share = float(of_tokens[rows].sum() / of_tokens[-1].sum())
+        if is_span:
+            rows = [list(attended.spans).index(str(on))]
+        elif attended.coverage is not None and is_visual.any():
+            numbers = region_numbers(record.region_labels, on)
+            rows = [number for number in numbers if number < len(attended.coverage)]
+        else:
+            rows = []
+        if not rows:
+            return None
+        onto: Onto = "spans" if is_span else "regions"
+        of_tokens = attended.weights(onto)
+        of_stored = patterns.stored_weights(onto)
+    even = of_tokens @ patterns.even()
+    share = float(even[rows].sum() / even[-1]) if patterns.summed_onto or are_means else None
     weights = torch.stack([of_stored[rows].sum(0), of_stored[-1]])
-    return _Place(weights, area_share if patterns.summed_onto else None)
+    return _Place(weights, share, is_in_image=not is_span and on != "image")
 
 
 def _attention(
@@ -131,7 +142,7 @@ def _attention(
             ).unbind(1)
             share = (
                 torch.full_like(seen, place.share)
-                if place.share
+                if place.share is not None
                 else seen_of_place / seen.clamp(min=1)
             )
             terms = [on_place, on_whole, on_whole * share, share.expand_as(on_place)]

@@ -18,6 +18,7 @@ _MAX_TICKS = 24
 """A side of a matrix with more names than this shows only _N_SPARSE_TICKS of them."""
 _N_SPARSE_TICKS = 9
 _MAX_PRINTED_VALUES = 64
+_MAX_PRINTED_COLUMNS = 8
 
 
 @styled
@@ -49,7 +50,8 @@ def matrices(
         values = table.to_numpy(float)
         heatmap = axes.imshow(values, aspect="auto")
         set_colour_scale(heatmap, all_values, signed=signed)
-        if values.size <= _MAX_PRINTED_VALUES and np.isfinite(values).any():
+        has_room = values.size <= _MAX_PRINTED_VALUES and values.shape[1] <= _MAX_PRINTED_COLUMNS
+        if has_room and np.isfinite(values).any():
             _print_values(axes, heatmap, values)
         _name_ticks(axes.xaxis, table.columns)
         _name_ticks(axes.yaxis, table.index)

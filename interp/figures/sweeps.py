@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from interp.arguments import TABLE, TEXT, checked
 from interp.errors import InputError, listed
@@ -16,9 +17,11 @@ from interp.geometry import as_regions
 from interp.images import open_image
 
 _METRICS = {"logit_difference": "logit difference", "logprob": "log-probability"}
+_KL = "KL divergence (nats)"
 _MAX_CURVES = 4
 _MAX_PANELS = 4
 _MAX_NEURONS = 40
+_N_NAMED_NEURONS = 3
 
 
 @styled
@@ -42,7 +45,7 @@ def effects(
         figure = _curves(table, columns, legend)
     else:
         by_column = {name: _by_layer(table, name, "place") for name in columns}
-        figure = matrices(by_column, x="Place", y="Layer", legend=legend, signed=True)
+        figure = matrices(by_column, x="Place", y="Layer", legend=legend, signed=legend != _KL)
     line_length = round(11 * figure.get_figwidth())
     figure.suptitle(textwrap.fill(title or f"Edits to {example.id}", line_length), fontsize=9)
     return figure
@@ -50,7 +53,7 @@ def effects(
 
 def _legend(table: pd.DataFrame, column: str) -> str:
     metric = next((name for key, name in _METRICS.items() if key in table), None)
-    change = f"Change in {metric}" if metric else "KL divergence (nats)"
+    change = f"Change in {metric}" if metric else _KL
     legends = {
         "effect": change,
         "control": f"{change} (control)",
@@ -70,8 +73,12 @@ def _by_unit(table: pd.DataFrame, columns: Sequence[str], legend: str) -> Figure
     """A panel for each of the places with the largest effects."""
     unit = "head" if "head" in table else "neuron"
     sizes = table[columns[0]].abs()
+    across = "Head"
     if unit == "neuron":  # a layer's largest, since neurons of one number have nothing in common
         ranked = table.loc[sizes.sort_values(ascending=False).index]
+        largest = ranked.head(_N_NAMED_NEURONS).itertuples()
+        names = ", ".join(f"{line.layer}.{line.neuron}" for line in largest)
+        across = f"Neurons, by the size of their effect\n(the largest: {names})"
         ranks = ranked.groupby(["layer", "place"]).cumcount() + 1
         table = table.assign(neuron=ranks)[ranks.sort_index() <= _MAX_NEURONS].sort_values(
             ["layer", "neuron"]
@@ -84,8 +91,7 @@ def _by_unit(table: pd.DataFrame, columns: Sequence[str], legend: str) -> Figure
         for place in places
         for name in columns
     }
-    across = "Head" if unit == "head" else "Neurons, by the size of their effect"
-    return matrices(by_title, x=across, y="Layer", legend=legend, signed=True)
+    return matrices(by_title, x=across, y="Layer", legend=legend, signed=legend != _KL)
 
 
 def _over_picture(
@@ -101,7 +107,7 @@ def _over_picture(
         rows.append({f"Layer {k}{suffix}": by_layer.loc[k] for k in five_layers(by_layer.index)})
     image = open_image(example.images[0])
     return region_maps(
-        image, shapes[table["place"].unique().tolist()], rows, legend=legend, signed=True
+        image, shapes[table["place"].unique().tolist()], rows, legend=legend, signed=legend != _KL
     )
 
 
@@ -118,5 +124,6 @@ def _curves(table: pd.DataFrame, columns: Sequence[str], legend: str) -> Figure:
                     curve["layer"], *(curve[end] for end in ends), color=colour, alpha=0.15, lw=0
                 )
     axes.set(xlabel="Layer", ylabel=legend)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside right center")
     return figure

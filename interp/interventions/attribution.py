@@ -93,8 +93,16 @@ def agreement(estimates: Effects, exact: Effects, largest: Cells, sampled: Cells
     missed = np.abs(measured[sampled[checked]]).max(initial=0) > np.median(
         np.abs(measured[largest[checked]])
     )
-    if missed or not correlation >= 0.9 or errors.max() > np.abs(measured).max() / 2:
-        note += " The estimates are unreliable here: use more steps, or method='exact'."
+    doubts = {
+        "the correlation is low": not correlation >= 0.9,
+        "an error is over half the largest effect": errors.max() > np.abs(measured).max() / 2,
+        "a random place has one of the larger effects": missed,
+    }
+    if reasons := [reason for reason, holds in doubts.items() if holds]:
+        note += (
+            f" The estimates are unreliable here, since {' and '.join(reasons)}. Use more steps, "
+            "or method='exact'."
+        )
     return note
 
 

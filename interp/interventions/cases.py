@@ -127,12 +127,19 @@ def with_controls(
     controlled = []
     for case in cases:
         rows = Rows(encoder, case.prompt, in_tower)
+        swept = swept_rows(case)
         others = {
-            p.control: rows.elsewhere(x, rng, any_kind=any_kind) for p, x in case.places.items()
+            place.control: rows.elsewhere(positions, swept, rng, any_kind=any_kind)
+            for place, positions in case.places.items()
         }
         controls = {place: positions for place, positions in others.items() if len(positions)}
         controlled.append(replace(case, places=case.places | controls))
     return controlled
+
+
+def swept_rows(case: Case) -> Positions:
+    places = (positions for place, positions in case.places.items() if not place.is_control)
+    return np.concatenate([np.empty(0, np.int64), *places])
 
 
 def what_is_measured(encoder: Encoder, cases: Sequence[Case], metric: Metric) -> str:

@@ -86,7 +86,7 @@ class MeanOfOthers:
 
     @property
     def note(self) -> str:
-        outside = "the mean of the example's own tokens outside the place"
+        outside = "the mean of the example's own tokens (those outside the place, if any are)"
         if not self._has_others:
             return f"There is no other example, so the fill is {outside}. Give some as reference."
         where = "at the same position" if self._by_position else "over tokens of the same kind"

@@ -1,6 +1,7 @@
 """Attention knockout (Geva et al., 2023): at which layers later tokens read a place."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -12,7 +13,7 @@ from interp.edits import Edit
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Positions
 from interp.encoding.selection import PlacedEdit, select
-from interp.errors import about
+from interp.errors import InputError, about, listed
 from interp.inputs import Inputs
 from interp.interventions.cases import (
     SWEEP_ANSWERS,
@@ -24,7 +25,7 @@ from interp.interventions.cases import (
     with_controls,
     with_places,
 )
-from interp.interventions.places import Over, Rows, default_over
+from interp.interventions.places import Over, Place, Rows, default_over
 from interp.interventions.sweep_result import Sweep, sweep_result
 from interp.interventions.sweeping import Spot, Sweeper, Unit
 from interp.interventions.sweeps import METRIC
@@ -73,6 +74,7 @@ def knockout_sweep(
     first = cases[0].prompt.example
     over = over or ("image" if first.images else default_over(first))
     cases = with_places(runner.encoder, cases, over, in_tower=False)
+    cases, unread = _without_unread_places(runner.encoder, cases, query)
     if controls:
         cases = with_controls(runner.encoder, cases, in_tower=False, any_kind=True, seed=seed)
     queries = {case: _queries(runner.encoder, case, query) for case in cases}
@@ -86,6 +88,8 @@ def knockout_sweep(
 
     extent = "from each layer on" if window == "rest" else f"in {window} layers from each"
     notes = [f"Attention is blocked {'at one layer at a time' if window == 1 else extent}."]
+    if unread:
+        notes.append(f"No query comes after {listed(unread)}, which is left out.")
     if len(softmax_layers) < model.n_layers:
         notes.append(
             f"Only {len(softmax_layers)} of the {model.n_layers} blocks have softmax attention. "
@@ -94,6 +98,37 @@ def knockout_sweep(
     options: dict[str, Json] = {"answers": answers, "over": over, "window": window, "seed": seed}
     options |= {"query": None if query is None else stored_tokens(query), "by_head": by_head}
     return sweep_result(sweeper, effects, "knockout", options | {"controls": controls}, notes=notes)
+
+
+def _without_unread_places(
+    encoder: Encoder, cases: Sequence[Case], query: Tokens | None
+) -> tuple[list[Case], list[str | int]]:
+    """Nothing can be blocked where no query follows. Also names the places that no case keeps."""
+    kept = []
+    for case in cases:
+        queries = _queries(encoder, case, query)
+        places = {
+            place: keys
+            for place, keys in case.places.items()
+            if (_blocked_queries(case, place, queries, query is None) >= keys[0]).any()
+        }
+        kept.append(replace(case, places=places))
+    read = {place for case in kept for place in case.places}
+    unread = {place.name: None for case in cases for place in case.places if place not in read}
+    if not read:
+        raise InputError(
+            f"No query comes after {listed(unread)}, so no attention to it can be blocked. Choose "
+            "an earlier place, or queries that follow it."
+        )
+    return kept, list(unread)
+
+
+def _blocked_queries(
+    case: Case, place: Place, queries: Positions, is_after_place: bool
+) -> Positions:
+    if not is_after_place:
+        return queries
+    return np.setdiff1d(queries[queries > case.places[place.controlled][0]], case.places[place])
 
 
 def _queries(encoder: Encoder, case: Case, query: Tokens | None) -> Positions:
@@ -117,10 +152,7 @@ def _block(
     is_after_place: bool,
 ) -> list[Variant | None]:
     case, tap, place = spot
-    queries = queries_of[case]
-    if is_after_place:
-        queries = queries[queries > case.places[place.controlled][0]]
-        queries = np.setdiff1d(queries, case.places[place])
+    queries = _blocked_queries(case, place, queries_of[case], is_after_place)
     if not len(queries):
         return [None] * len(heads)
     cut = Cut(case.places[place].tolist())

@@ -64,14 +64,20 @@ def path_patching_sweep(
 
     All other heads are held as they are in `into`, while MLPs follow the change. What the receivers
     then get is patched into a run of its own. Without receivers, the path leads straight to the
-    logits. Where heads share keys and values, a receiver's number is that of the shared head.
+    logits. Heads that share keys and values with a receiver receive through them too.
     All else is as in `patching_sweep`.
     """
     architecture = model.architecture
     receiving: dict[Tap, Sequence[int]] = {}
+    n_sharing = 1
     for tap in (Tap(via, layer) for layer in sorted({layer for layer, _ in receivers})):
         numbers = [head for layer, head in receivers if layer == tap.layer]
-        receiving[tap] = chosen_units(numbers, architecture.row_shape(tap)[0], tap)
+        of_queries = Tap("queries", tap.layer)
+        n_heads = architecture.row_shape(of_queries)[0]
+        n_sharing = n_heads // architecture.row_shape(tap)[0]
+        receiving[tap] = sorted(
+            {n // n_sharing for n in chosen_units(numbers, n_heads, of_queries)}
+        )
     n_before = max((layer for layer, _ in receivers), default=model.n_layers)
     frozen = [Tap("heads", layer) for layer in range(n_before)]
     units = units_by_tap(architecture, "heads", layers, heads, None)
@@ -91,6 +97,8 @@ def path_patching_sweep(
 
     names = ", ".join(f"{layer}.{head}" for layer, head in receivers)
     note = f"The paths lead to {f'the {via} of {names}' if receivers else 'the logits'}."
+    if n_sharing > 1:
+        note += f" Heads share their {via} in groups of {n_sharing}, and the whole group receives."
     options: dict[str, Json] = {"answers": answers, "over": over, "heads": heads}
     options |= {"receivers": receivers, "via": via}
     return sweep_result(sweeper, effects, "paths", options, notes=[note])

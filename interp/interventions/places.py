@@ -77,10 +77,11 @@ class Rows:
         return {Place("token", first + n): np.array([n]) for n in range(len(self))}
 
     def elsewhere(
-        self, positions: Positions, rng: np.random.Generator, *, any_kind: bool
+        self, positions: Positions, swept: Positions, rng: np.random.Generator, *, any_kind: bool
     ) -> Positions:
         """As many other rows of the same kind, around a random one, or all that there are.
 
+        They lie outside all the `swept` rows if enough do.
         The first and the last token are unlike the rest, and are never taken. With `any_kind`,
         text stands in for visual tokens if there are no others.
         """
@@ -96,6 +97,8 @@ class Rows:
         )
         if not len(pool):
             return pool
+        if len(outside := np.setdiff1d(pool, swept)) >= len(positions):
+            pool = outside
         boxes = self._info.box[pool]
         centres = pool[:, None] if np.isnan(boxes).any() else boxes[:, :2] + boxes[:, 2:]
         distances = np.linalg.norm(centres - rng.choice(centres), axis=1)

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from interp import figures
+from interp.errors import listed
 from interp.examples import Example
-from interp.interventions.cases import what_is_measured
+from interp.interventions.cases import swept_rows, what_is_measured
 from interp.interventions.sweeping import Effects, Sweeper
 from interp.results.model_sources import examples_source, model_options, model_source
 from interp.results.provenance import Provenance
@@ -76,7 +77,7 @@ def sweep_result(
     sources = [model_source(model), examples_source(prompts)]
     layers = [tap.layer for tap in sweeper.taps]
     options = {**options, "layers": layers, "metric": sweeper.metric, **model_options(model)}
-    note = " ".join([*_opening(sweeper), *notes, *_remarks(table)])
+    note = " ".join([*_opening(sweeper), *notes, *_remarks(table), *_overlaps(sweeper)])
     title = f"{analysis.capitalize()}: {model.name}"
     return Sweep(
         table, note, title, cases[0].prompt.example, Provenance(analysis, options, sources)
@@ -198,3 +199,17 @@ def _remarks(table: pd.DataFrame) -> Iterator[str]:
         )
         if (table["n_control_tokens"] < table["n_tokens"]).any():
             yield "Where there are not as many, it takes those that there are."
+
+
+def _overlaps(sweeper: Sweeper) -> Iterator[str]:
+    names: dict[str | int, None] = {}
+    for case in sweeper.cases:
+        swept = swept_rows(case)
+        for place, positions in case.places.items():
+            if place.is_control and np.isin(positions, swept).any():
+                names[place.name] = None
+    if names:
+        yield (
+            f"The control of {listed(names)} lies in other places of this sweep, so its excess "
+            "compares it with those."
+        )

@@ -166,7 +166,7 @@ def units_by_tap(
 def chosen_units(given: Units, n_units: int, tap: Tap) -> Sequence[int]:
     units = range(n_units) if given is None else np.unique(given).tolist()
     if units[-1] >= n_units:
-        raise InputError(f"{tap} has {n_units} heads or neurons, so none numbered {units[-1]}.")
+        raise InputError(f"The heads or neurons of {tap} are 0 to {n_units - 1}, not {units[-1]}.")
     return units
 
 

@@ -93,7 +93,7 @@ class SelfCheck:
             raise InputError(
                 f"In {self.plain.architecture.model_type} the outputs of attention and the MLP do "
                 f"not add up to a block's change, so the site {site!r} would not be what the block "
-                "adds. Use the site 'residual'."
+                "adds. The sites 'residual' and 'heads' can be read and patched."
             )
 
     @cached_property

@@ -112,3 +112,21 @@ def test_a_span_is_expected_to_get_its_share_of_a_sliding_window(tiny):
     np.testing.assert_allclose(
         interp.rank_heads(cache, "fruit").table["expected"], 6 / 24, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"onto": "spans"}, {"pool": "mean"}])
+def test_a_head_that_attends_evenly_has_no_excess_on_any_span(checkpoint, options):
+    model = interp.load_model(checkpoint("qwen2"))
+    for parameter in model.module.model.layers[1].self_attn.q_proj.parameters():
+        parameter.data.zero_()
+    spans = {"early": "The cat", "late": "sleep"}
+    examples = [
+        interp.Example(n, f"The cat sat {'down ' * n}to sleep", chat=False, spans=spans)
+        for n in range(3)
+    ]
+    cache = interp.capture(model, examples, site="pattern", tokens="all", layers=1, **options)
+    early, late = (interp.rank_heads(cache, span).table for span in spans)
+    assert early["attention"].min() > 5 * late["attention"].max()
+    np.testing.assert_allclose([early["excess"], late["excess"]], 0, atol=1e-5)
+    with pytest.raises(interp.InputError, match=r"'bus'.*spans are.*early"):
+        interp.rank_heads(cache, "bus")

@@ -345,3 +345,36 @@ def test_integrated_gradients_of_one_head_are_its_effect(tiny):
     options = {"site": "heads", "heads": 1, "layers": [0, 1], "method": "attribution", "steps": 16}
     table = interp.patching_sweep(tiny("qwen2"), *texts()[:2], ANSWERS, **options).table
     np.testing.assert_allclose(table["estimate"], table["effect"], atol=1e-3)
+
+
+def test_a_place_that_no_query_follows_is_no_null_result(tiny):
+    model = tiny("qwen2")
+    example = interp.Example("a", "one two six", chat=False, spans={"early": "one", "late": "six"})
+    sweep = interp.knockout_sweep(model, example, ANSWERS, layers=0)
+    assert sweep.table["place"].tolist() == ["early"] and "after 'late'" in sweep.note
+    for query in (None, "early"):
+        with pytest.raises(interp.InputError, match="No query comes after 'late'"):
+            interp.knockout_sweep(model, example, ANSWERS, over=["late"], query=query)
+
+
+def test_a_control_keeps_off_the_other_places_or_says_that_it_cannot(tiny):
+    model = tiny("qwen2")
+    example = interp.Example("a", "_abcdefgh_", chat=False, spans={"a": "ab", "b": "cdef"})
+    options = {"layers": 1, "fill": "zero"}
+    outside = effect(model, example, edits.ablate(layer=1, tokens=[7, 8]))
+    for seed in range(3):
+        sweep = interp.ablation_sweep(model, example, ANSWERS, seed=seed, **options)
+        assert sweep.table["control"][0] == pytest.approx(outside, abs=1e-5)
+        assert "The control of 'b' lies in other places" in sweep.note
+
+
+def test_a_receiver_of_shared_values_is_numbered_as_any_head(tiny):
+    model = tiny("qwen2")  # heads 0 and 1 share values, as do 2 and 3
+
+    def through(head):
+        return interp.path_patching_sweep(
+            model, ["one two"], ["six two"], ANSWERS, receivers=[(2, head)], via="values"
+        )
+
+    assert through(2).table.equals(through(3).table) and "groups of 2" in through(3).note
+    assert not through(1).table.equals(through(2).table)

@@ -249,7 +249,7 @@ def test_an_edit_of_some_heads_or_neurons_leaves_the_others(tiny, family):
     assert (after[:, [5, 100]] == torch.tensor([1, 2])).all()
     for rows in (after, random):
         assert ((rows - before).abs().amax(0) > 1e-5).nonzero()[:, 0].tolist() == [5, 100]
-    with pytest.raises(interp.InputError, match="has 4 heads, so not 4"):
+    with pytest.raises(interp.InputError, match="are 0 to 3, not 4"):
         interp.capture(model, [example], edits=interp.edits.ablate(layer=1, heads=4))
 
 
