@@ -8,7 +8,15 @@ import torch
 import transformers
 import tyro
 
-from benchmarks import capture_jobs, circuit_jobs, models, other_jobs, peers, score_jobs
+from benchmarks import (
+    capture_jobs,
+    circuit_jobs,
+    encoder_jobs,
+    models,
+    other_jobs,
+    peers,
+    score_jobs,
+)
 from benchmarks.capture_jobs import eight_questions, maze_images, shared, unrelated
 from benchmarks.timing import hardware, product_rate
 
@@ -67,7 +75,13 @@ WITH_A_MODEL = {
         partial(other_jobs.gated_action, cells=True),
     ),
 }
+BERT = partial(encoder_jobs.capture, "google-bert/bert-base-uncased")
+DINO = partial(encoder_jobs.capture, "facebook/dinov2-small")
 OTHERS = {
+    "bert": ("BERT on 256 texts, every layer", BERT),
+    "bert-early": ("The same, the first third of the layers", partial(BERT, early=True)),
+    "dino": ("DINOv2 on 96 images, every layer", DINO),
+    "dino-early": ("The same, the first third of the layers", partial(DINO, early=True)),
     "similarity": ("Similarity, 24 images", other_jobs.similarity),
     "store": ("Reading a layer of 20,000 examples", other_jobs.store),
     "start-up": ("The slowest --help", other_jobs.start_up),

@@ -28,6 +28,8 @@ class ModelOptions:
     """Settings of the image processor as JSON, such as '{"do_center_crop": false}'."""
     max_image_tokens: int | None = None
     """Shrink larger images to at most this many visual tokens."""
+    tower: Literal["vision", "text"] | None = None
+    """Which half of CLIP or SigLIP."""
     random_seed: int | None = None
     """Give the architecture random weights from this seed, as a control."""
     trust_remote_code: bool = False
@@ -54,6 +56,7 @@ class ModelOptions:
             random_seed=self.random_seed,
             trust_remote_code=self.trust_remote_code,
             max_image_tokens=self.max_image_tokens,
+            tower=self.tower,
         )
         model = interp.Model(recipe)
         if not for_mazes or processor_options or self.max_image_tokens:

@@ -7,6 +7,7 @@ from .cache.concat import concat as concat
 from .cache.reading import Cache as Cache
 from .cache.reading import open_cache as open_cache
 from .cache.regions import region_similarity as region_similarity
+from .capturing.arrays import cache_from_arrays as cache_from_arrays
 from .capturing.run import PartDone as PartDone
 from .capturing.run import capture as capture
 from .components.by_head import probes_by_head as probes_by_head

@@ -30,6 +30,8 @@ class Tap(NamedTuple):
 
 FINAL = Tap("residual", "final")
 """All that the vocabulary head needs."""
+CLASS_TOKEN = "class"
+"""The selection of an encoder's first token, in which it sums up its input."""
 PATTERN = "pattern"
 """The site of attention's weights. A row has one for each head and key, so its length varies."""
 
@@ -50,7 +52,7 @@ def names_position_0(tokens: Tokens) -> bool:
     if (stretch := as_slice(tokens)) is not None:
         return bool(stretch.start == 0)
     positions = stored_tokens(tokens)
-    return isinstance(positions, list) and 0 in positions
+    return 0 in positions if isinstance(positions, list) else positions == CLASS_TOKEN
 
 
 def stored_tokens(tokens: Tokens) -> str | list[int]:

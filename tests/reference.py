@@ -19,6 +19,11 @@ torch.backends.cudnn.allow_tf32 = False
 def plain_inputs(model, example):
     if not model.sees and not model.tokenizer.chat_template:
         return model.tokenizer(example.prompt, return_tensors="pt").to(model.device)
+    if model.config.model_type == "paligemma":
+        text = "<image>" * len(example.images) + example.prompt
+        inputs = model.processor(example.images, text, return_tensors="pt").to(model.device)
+        del inputs["labels"]
+        return inputs
     turns = example.turns
     if not model.sees:
         turns = [{**turn, "content": turn["content"][0]["text"]} for turn in turns]

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
         ("docs/your-data.md", "runs/photos/similarity/similarity.csv"),
         ("docs/answers.md", "runs/steering/steering.png"),
         ("docs/circuits.md", "runs/knockout/effect.png"),
+        ("docs/models.md", "runs/models.png"),
         ("docs/api.md", "runs/odd-gate/gate.json"),
         ("docs/architecture.md", "runs/heads/manifest.json"),
         ("docs/cache-format.md", "runs/plain/manifest.json"),

@@ -83,7 +83,7 @@ class StoredRows:
     def at_first_token(self, pool: str | None) -> Bool[np.ndarray, " row"]:
         """Which rows of `vectors` are, or mix in, position 0 without that having been asked for."""
         was_asked_for = names_position_0(self._tokens) or pool == "mean-with-first"
-        at_0 = (self._positions == 0) & (not was_asked_for)
+        at_0 = (self._positions == 0) & (not was_asked_for and self._tokens != "image")
         pooling = self.pooling(pool)
         return pooling.draws_on(at_0) if pooling else at_0
 

@@ -93,15 +93,16 @@ class Job:
         return len(self.attended.tokens if self.onto is None else self.onto)
 
     def even_pattern(self) -> Float[Tensor, " key"]:
-        """The mean stored row of a head that attends equally to each token up to its own."""
+        """The mean stored row of a head that attends equally to all the tokens that it sees."""
         assert self.attended
         positions = torch.from_numpy(self.request.positions)
         weight = torch.ones(len(positions))
         if self.pooled:
             pooling = self.pooled.pooling
             weight = pooling.source.bincount(pooling.weight, minlength=len(positions))
-        at_query = positions.bincount(weight / (positions + 1), len(self.attended.tokens))
-        return (at_query.flip(0).cumsum(0).flip(0) / self.n_rows).float()
+        last_seen = positions.clamp(min=self.request.prompt.n_bidirectional - 1)
+        by_last = last_seen.bincount(weight / (last_seen + 1), len(self.attended.tokens))
+        return (by_last.flip(0).cumsum(0).flip(0) / self.n_rows).float()
 
     def stored_rows(self, model: Model) -> RowInfo:
         return self.pooled.info if self.pooled else _read_rows(model, self.request, self.stack)

@@ -29,6 +29,7 @@ from interp.capturing.survey import Survey, survey_examples
 from interp.capturing.update import Update
 from interp.edits import Edits, check_ids, describe_edits
 from interp.encoding.encoder import Encoder
+from interp.encoding.selection import default_tokens
 from interp.errors import InputError
 from interp.examples import Example
 from interp.inputs import Inputs, read_examples
@@ -72,10 +73,10 @@ def capture(
     """Cache activations in `out`, or in a folder that lasts as long as the returned cache.
 
     `tokens` is "image", "last", "all", "response", "assistant", a span's name, positions or a
-    slice; by default "image" if every example has one, and else "last". `layers=None` is every
-    layer. `pool` stores the tokens' "mean" (without position 0, unlike "mean-with-first"), the
-    "last" of them, one row for each of the "regions", or one for each of a span's "parts".
-    `onto` sums the site "pattern" onto "regions" or "spans" before it is stored.
+    slice; by default "image" if every example has one, and else "last", or an encoder's "class".
+    `layers=None` is every layer. `pool` stores the tokens' "mean" (without position 0, unlike
+    "mean-with-first"), the "last" of them, one row for each of the "regions", or one for each of a
+    span's "parts". `onto` sums the site "pattern" onto "regions" or "spans" before it is stored.
     With `progress` it first prints how it has read the examples.
 
     Calling again resumes, and computes only the examples, layers and sites that were added. The
@@ -94,7 +95,7 @@ def capture(
         given = read_examples(examples, spool=None if ray_address else spool)
         check_ids(edits, {example.id for example in given})
         if tokens is None:
-            tokens = "image" if all(example.images for example in given) else "last"
+            tokens = default_tokens(model, given)
         selection = make_selection(tokens, pool, edits)
         wanted = layers_by_site(model.architecture, site, layers, selection)
         if out is None:

@@ -29,6 +29,8 @@ def summary(encoder: Encoder, selection: Selection, survey: Survey) -> str:
     for kind, names in kinds.items():
         if names or kind == "Labels":
             lines.append(f"{kind}: {listed(dict.fromkeys(names))}.")
+    if not encoder.model.architecture.reads_text:
+        lines.append("The model is shown each example's image, and none of its text.")
     if survey.n_without_reasoning:
         lines.append(
             f"The chat template cuts the reasoning of {survey.n_without_reasoning:,} examples."

@@ -93,9 +93,7 @@ class Survey:
             if key in self.region_blocks:
                 yield self.region_blocks[key]
             else:
-                jpeg = bytearray(preview(self.pictures[key].open()))
-                tensors = {"jpeg": torch.frombuffer(jpeg, dtype=torch.uint8)}
-                yield Block("pictures", [key], [len(jpeg)], tensors)
+                yield preview_block(self.pictures[key])
 
     def add(self, request: Request) -> None:
         prompt = request.prompt
@@ -205,11 +203,7 @@ class Survey:
 
     def _add_boxes(self, prompt: Prompt) -> str:
         with about(prompt.example.title):
-            regions = regions_of(prompt)
-        tensors = {"box": torch.tensor(regions.info.box), "image": torch.tensor(regions.info.image)}
-        if regions.shapes.ndim == 3:
-            tensors["mask"] = packed_masks(regions.shapes, tensors["box"])
-        return self._add_block("regions", **tensors)
+            return self._add_block("regions", **region_tensors(prompt))
 
     def _add_block(self, kind: str, **tensors: Tensor) -> str:
         key = digest(kind, *tensors.values())
@@ -234,6 +228,20 @@ def survey_examples(
     for request in bar:
         survey.add(request)
     return survey
+
+
+def preview_block(picture: Picture) -> Block:
+    jpeg = bytearray(preview(picture.open()))
+    tensors = {"jpeg": torch.frombuffer(jpeg, dtype=torch.uint8)}
+    return Block("pictures", [picture.digest], [len(jpeg)], tensors)
+
+
+def region_tensors(prompt: Prompt) -> dict[str, Tensor]:
+    regions = regions_of(prompt)
+    tensors = {"box": torch.tensor(regions.info.box), "image": torch.tensor(regions.info.image)}
+    if regions.shapes.ndim == 3:
+        tensors["mask"] = packed_masks(regions.shapes, tensors["box"])
+    return tensors
 
 
 def _stretches(positions: Positions) -> list[list[int]]:

@@ -16,10 +16,11 @@ from interp.encoding.conversations import Conversation
 from interp.encoding.pictures import Picture, Pictures
 from interp.encoding.prompts import Layout, Positions, Prompt
 from interp.encoding.regions import AreaWeights
-from interp.encoding.rendering import chat_template, render, uses_template
+from interp.encoding.rendering import bidirectional_prefix, chat_template, render, uses_template
 from interp.encoding.spans import locate
 from interp.errors import InputError, about, first_line
 from interp.examples import Example
+from interp.models.encoders import PADDED_ENCODERS
 from interp.models.model import Model
 
 if TYPE_CHECKING:
@@ -124,8 +125,11 @@ class Encoder:
     def pixels(self, image: Image.Image) -> BatchFeature:
         processor = self.model.processor
         options = getattr(processor, "images_kwargs", {})
+        family = self.model.architecture.vision
+        if family and family.pixel_options:
+            options = options | family.pixel_options(processor)
         try:
-            return processor.image_processor([image], return_tensors="pt", **options)
+            return processor.image_processor([image], **options | {"return_tensors": "pt"})
         except ValueError as error:
             raise InputError(
                 f"The processor refuses a {image.width}x{image.height} image: {first_line(error)}."
@@ -151,7 +155,7 @@ class Encoder:
     def _render(self, example: Example) -> _Rendered:
         model = self.model
         with about(example.title):
-            if example.token_ids is not None:
+            if example.token_ids is not None and model.architecture.reads_text:
                 self.check_token_ids(example.token_ids)
                 return _Rendered(example, model.tokenizer.decode(example.token_ids), [], [])
             conversation = Conversation.of(example, chat_template(model))
@@ -162,14 +166,30 @@ class Encoder:
                     f"It has an image, but {model.name} reads only text. "
                     "Use a vision-language model."
                 )
+            if sources and not hasattr(model.processor, "image_processor"):
+                raise InputError(
+                    f"It has an image, but {model.name} came with a tokenizer alone. Give "
+                    "load_model a processor."
+                )
+            self._check_n_images(len(sources))
             pictures = [self.pictures.get(source) for source in sources]
             text = render(model, example, conversation)
             lost_reasoning = self._arrival.lost_reasoning(example, conversation, text)
             layouts = []
-            if model.architecture.vision:
+            if model.architecture.vision and hasattr(model.processor, "image_processor"):
                 self._check_image_markers(text, len(pictures))
                 layouts = [self._layout(picture.size) for picture in pictures]
         return _Rendered(example, text, pictures, layouts, lost_reasoning)
+
+    def _check_n_images(self, n_images: int) -> None:
+        architecture = self.model.architecture
+        if not architecture.reads_text and n_images != 1:
+            raise InputError(f"It has {n_images} images, but {self.model.name} reads exactly one.")
+        if n_images > 1 and architecture.vision and architecture.vision.takes_one_image:
+            raise InputError(
+                f"{self.model.name} lays out several images in another way than one, which is not "
+                "known here. Give each example one image."
+            )
 
     def _check_image_markers(self, text: str, n_images: int) -> None:
         marker = self.model.processor.image_token
@@ -188,7 +208,7 @@ class Encoder:
                 text_ids = list(example.token_ids)
             elif rendered.pictures and not rendered.layouts:
                 text_ids = self._processed_ids(rendered)
-            else:
+            elif not self.model.architecture.is_encoder:  # those were trained with [UNK]
                 self.check_known(rendered.text, text_ids)
             prompt_ids = self._with_bos(text_ids, example.bos)
             ids = np.array([*prompt_ids, *self._reply_ids(example)], dtype=np.int64)
@@ -206,7 +226,15 @@ class Encoder:
             visual,
             bos_shift=len(prompt_ids) - len(text_ids),
             lost_reasoning=rendered.lost_reasoning,
+            n_bidirectional=self._n_bidirectional(rendered, len(ids)),
         )
+
+    def _n_bidirectional(self, rendered: _Rendered, n_tokens: int) -> int:
+        architecture = self.model.architecture
+        if not architecture.is_prefix_model or rendered.example.token_ids is not None:
+            return n_tokens if architecture.looks_both_ways else 0
+        prefix = bidirectional_prefix(self.model, Conversation.of(rendered.example, ""))
+        return len(self._tokenize(self._expand(prefix, rendered.layouts), special=False).input_ids)
 
     def _processed_ids(self, rendered: _Rendered) -> list[int]:
         """Only the processor itself knows how many tokens an unknown family gives an image."""
@@ -258,7 +286,8 @@ class Encoder:
         blank = Image.new("RGB", size)
         pixels = self.pixels(blank)
         text = self.model.processor.replace_image_token(pixels, image_idx=0)
-        return Layout(family.views(self.model.processor, pixels, blank), text)
+        views = family.views(self.model.processor, pixels, blank)
+        return Layout(views, text, tuple(pixels["pixel_values"].shape))
 
     def _expand(self, text: str, layouts: list[Layout]) -> str:
         """The text with each image's placeholder replaced by all its tokens."""
@@ -272,14 +301,21 @@ class Encoder:
         """As transformers does: a text template is complete, a processor's may leave BOS out."""
         if uses_template(self.model, example) and not self.model.sees:
             return False
+        if self.model.architecture.is_prefix_model:
+            return False
         bos = self.model.tokenizer.bos_token
         return not (bos and text.startswith(bos))
 
     def _tokenize(
         self, text: str | list[str], *, special: bool, offsets: bool = False
     ) -> BatchEncoding:
+        architecture = self.model.architecture
+        is_padded = architecture.model_type in PADDED_ENCODERS
         return self.model.tokenizer(
             text,
+            padding="max_length" if is_padded else False,
+            max_length=architecture.max_tokens if is_padded else None,
+            truncation=False,
             add_special_tokens=special,
             return_offsets_mapping=offsets,
             return_attention_mask=False,
@@ -298,10 +334,13 @@ class Encoder:
 
     def _visual_positions(self, ids: np.ndarray, layouts: list[Layout]) -> list[Positions]:
         positions = np.flatnonzero(ids == self.model.architecture.image_token_id)
-        ends = np.cumsum([len(layout.boxes) for layout in layouts], dtype=int)
-        if layouts and ends[-1] != len(positions):
+        if not layouts:
+            return [positions]
+        shows_image = np.concatenate([layout.shows_image for layout in layouts])
+        if len(shows_image) != len(positions):
             raise InputError(
                 f"The processor made {len(positions)} visual tokens where this family has "
-                f"{ends[-1]}, so their geometry is unknown. Use its stock settings."
+                f"{len(shows_image)}, so their geometry is unknown. Use its stock settings."
             )
-        return np.split(positions, ends[:-1])
+        ends = np.cumsum([len(layout.boxes) for layout in layouts])
+        return np.split(positions[shows_image], ends[:-1])

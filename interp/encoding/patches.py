@@ -36,15 +36,18 @@ def patches_by_view(model: Model, prompt: Prompt) -> dict[tuple[int, int], range
 
 
 def all_patches(model: Model, prompt: Prompt) -> RowInfo:
-    """A row for each patch, a thumbnail's too."""
+    """A row for each patch, a thumbnail's too. Class tokens and padding count as a thumbnail's."""
     by_view = _boxes_by_view(model, prompt)
     counts = [len(boxes) for boxes in by_view.values()]
+    boxes = np.concatenate([boxes.numpy() for boxes in by_view.values()])
+    has_no_box = np.isnan(boxes[:, 0])
+    in_thumbnail = np.repeat([prompt.layouts[i].views[n].thumbnail for i, n in by_view], counts)
     return replace(
         RowInfo.blank(sum(counts)),
         position=np.arange(sum(counts)),
-        image=np.repeat([image for image, _ in by_view], counts),
-        box=np.concatenate([boxes.numpy() for boxes in by_view.values()]),
-        thumbnail=np.repeat([prompt.layouts[i].views[n].thumbnail for i, n in by_view], counts),
+        image=np.where(has_no_box, -1, np.repeat([image for image, _ in by_view], counts)),
+        box=boxes,
+        thumbnail=in_thumbnail | has_no_box,
     )
 
 

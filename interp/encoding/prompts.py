@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int64
 from interp.encoding.pictures import Picture
 from interp.examples import Example
 from interp.geometry import Boxes
-from interp.models.families import View
+from interp.models.views import View
 
 Positions = Int64[np.ndarray, " token"]
 
@@ -23,11 +23,16 @@ class Layout:
     views: list[View]
     text: str
     """What replaces the image's placeholder."""
+    pixel_shape: tuple[int, ...]
 
     @cached_property
     def boxes(self) -> Boxes:
         """The box of each token."""
         return torch.cat([view.token_boxes for view in self.views])
+
+    @cached_property
+    def shows_image(self) -> Bool[np.ndarray, " token_with_the_images_id"]:
+        return np.concatenate([view.shows_image for view in self.views])
 
     @cached_property
     def view_of(self) -> Int64[np.ndarray, " token"]:
@@ -54,6 +59,8 @@ class Prompt:
     """1 if a BOS token was put before the tokens of `text`, and -1 if theirs was taken away."""
     lost_reasoning: Sequence[int] = ()
     """The turns whose reasoning the chat template has cut."""
+    n_bidirectional: int = 0
+    """The first so many tokens all see each other."""
 
     @property
     def lacks_geometry(self) -> bool:

@@ -29,7 +29,9 @@ def chat_template(model: Model) -> str:
 
 
 def uses_template(model: Model, example: Example) -> bool:
-    return example.chat and example.token_ids is None and bool(chat_template(model))
+    architecture = model.architecture
+    takes_turns = not (architecture.is_encoder or architecture.is_prefix_model)
+    return example.chat and example.token_ids is None and takes_turns and bool(chat_template(model))
 
 
 def can_think(model: Model) -> bool:
@@ -63,6 +65,11 @@ def render(model: Model, example: Example, conversation: Conversation) -> str:
     """The conversation as one string, with one placeholder for each image."""
     turns = conversation.turns
     prefill = conversation.prefill
+    if model.architecture.is_prefix_model:
+        answer = _flat_text(turns[1]) if len(turns) == 2 else prefill or ""
+        return bidirectional_prefix(model, conversation) + answer
+    if not model.architecture.reads_text:
+        return "".join(_bare_image(model) for _ in example.images)
     if not uses_template(model, example):
         image = _bare_image(model)
         return "\n\n".join(_flat_text(turn, image) for turn in turns) + (prefill or "")
@@ -76,6 +83,15 @@ def render(model: Model, example: Example, conversation: Conversation) -> str:
     text = _templated(model, example, continued, continue_final_message=True)
     # Templates trim a turn, but the space at the end of a prefill decides the next token.
     return text.rstrip() + prefill[len(prefill.rstrip()) :]
+
+
+def bidirectional_prefix(model: Model, conversation: Conversation) -> str:
+    """As PaliGemma's processor writes it: images, BOS, the question and a line break."""
+    question, *rest = conversation.turns
+    if question["role"] != "user" or [turn["role"] for turn in rest] not in ([], ["assistant"]):
+        raise InputError(f"{model.name} takes one question and its answer, and no other turns.")
+    images = "".join(_bare_image(model) for part in question["content"] if part["type"] == "image")
+    return f"{images}{model.tokenizer.bos_token}{_flat_text(question)}\n"
 
 
 def _begun_thinking(

@@ -1,6 +1,6 @@
 """Which tokens of a prompt are read, and which are edited."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,8 +12,11 @@ from interp.encoding.patches import select_patches
 from interp.encoding.prompts import Positions, Prompt
 from interp.encoding.regions import region_positions
 from interp.errors import InputError
-from interp.layers import Regions, Tokens, as_slice, is_named
+from interp.examples import Example
+from interp.layers import CLASS_TOKEN, Regions, Tokens, as_slice, is_named
 from interp.models.architecture import Architecture
+from interp.models.encoders import CLASS, REGISTER, TOKEN_IDS
+from interp.models.model import Model
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +58,33 @@ def _named_positions(encoder: Encoder, prompt: Prompt, name: str) -> Positions:
         return _image_positions(prompt)
     if name == "response" and prompt.example.reply:
         return np.arange(prompt.n_before_reply, n_tokens)
+    if name in (CLASS_TOKEN, "registers") and name not in prompt.example.spans:
+        return _leading_positions(encoder.model, prompt, name)
     parts = encoder.span(prompt, name)
     if name == "assistant" and name not in prompt.example.spans:
         parts.append(np.arange(prompt.n_before_reply, n_tokens))
     return np.unique(np.concatenate([np.empty(0, np.int64), *parts]))
+
+
+def _leading_positions(model: Model, prompt: Prompt, name: str) -> Positions:
+    """An encoder's class token, or its registers."""
+    if model.architecture.reads_text:
+        has_class = name == CLASS_TOKEN and prompt.ids[0] == model.tokenizer.cls_token_id
+        positions = np.arange(1 if has_class else 0)
+    else:
+        positions = np.flatnonzero(
+            prompt.ids == TOKEN_IDS[CLASS if name == CLASS_TOKEN else REGISTER]
+        )
+    if not len(positions):
+        raise InputError(f"It has no span {name!r}, and {model.name} gives it no such token.")
+    return positions
+
+
+def default_tokens(model: Model, examples: Sequence[Example]) -> str:
+    if all(example.images for example in examples):
+        return "image"
+    has_class = model.architecture.looks_both_ways and model.tokenizer.cls_token_id is not None
+    return CLASS_TOKEN if has_class else "last"
 
 
 def _image_positions(prompt: Prompt) -> Positions:

@@ -1,6 +1,7 @@
 from .curves import cosines as cosines
 from .curves import probe as probe
 from .curves import similarity as similarity
+from .depths import by_depth as by_depth
 from .doses import steering as steering
 from .exits import early_exit as early_exit
 from .files import save as save

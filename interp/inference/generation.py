@@ -85,6 +85,7 @@ def replies(
     """Each example with a reply, as soon as that has ended."""
     if max_new_tokens < 1:
         raise InputError(f"The token limit must be at least 1, not {max_new_tokens}.")
+    model.check_vocabulary()
     check_ids(edits, {example.id for example in examples})
     encoder = Encoder(model)
     prompts = _unanswered_prompts(encoder, examples, edits)

@@ -49,7 +49,7 @@ def inspect(model: Model, example: Example) -> Inspection:
 def _facts(model: Model) -> dict[str, str | int]:
     architecture = model.architecture
     kinds = Counter(architecture.block_kinds)
-    shared = "run once" if architecture.shares_prefixes else "not shared for this architecture"
+    shared = f"not shared, since {model.why_plain}" if model.why_plain else "run once"
     facts: dict[str, str | int] = {
         "Model": f"{model.name} ({architecture.model_type})",
         "Blocks": ", ".join(f"{count} {kind}" for kind, count in kinds.items()),

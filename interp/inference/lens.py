@@ -82,7 +82,7 @@ def logit_lens(
     tables = []
     for tap in taps:
         stream = pooling(streams[tap])[places["region"].tolist()] if pooling else streams[tap]
-        normed = stream if tap.layer == "final" else runner.engine.normed(stream)
+        normed = stream if tap.layer == "final" else runner.normed(stream)
         pieces = (runner.logits(x).softmax(-1) for x in normed.split(_ROWS_AT_ONCE))
         lines = pd.concat([_lines(x, top, followed) for x in pieces], ignore_index=True)
         of_lines = places.iloc[np.arange(len(places)).repeat(len(lines) // len(places))]

@@ -19,7 +19,7 @@ from interp.errors import InputError
 from interp.examples import Example
 from interp.inference.warm_prefix import WarmPrefix
 from interp.inputs import Inputs, read_examples
-from interp.layers import Layer, Tap, depth
+from interp.layers import Layer, Tap, depth, names_position_0
 from interp.models.model import Model
 from interp.probing.gating import EarlyExit
 from interp.probing.heads import Head
@@ -151,7 +151,8 @@ class Predictor:
                 f"on: {'; '.join(changes)}. Give it as they were, or as a string."
             )
         first = self.policy.heads[0]
-        if first.leaves_out_first_token and job.request.positions[-1] == 0:
+        is_stray = job.request.positions[-1] == 0 and not names_position_0(self._spec.tokens)
+        if first.leaves_out_first_token and is_stray:
             raise InputError(
                 f"{prompt.example.title} is read at position 0, unlike any example that the gate "
                 "was fitted on. Fit it on examples with bos=True."

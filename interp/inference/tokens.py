@@ -51,15 +51,19 @@ def predicting_requests(
 ) -> list[Request]:
     """For the rows that predict the chosen tokens, each of which lies just before its token."""
     check_ids(edits, {example.id for example in examples})
+    if encoder.model.architecture.is_encoder:
+        encoder.model.check_vocabulary()
     requests = []
     for request in make_requests(encoder, examples, tokens=tokens, edits=edits):
         prompt = request.prompt
-        predicted = np.setdiff1d(request.positions, np.concatenate([[0], *prompt.visual]))
+        given = np.arange(max(prompt.n_bidirectional, 1))
+        predicted = np.setdiff1d(request.positions, np.concatenate([given, *prompt.visual]))
         with about(prompt.example.title):
             check_nothing_wanted_is_cut(prompt, stored_tokens(tokens))
             if not len(predicted):
                 raise InputError(
-                    f"Its tokens {tokens!r} are only the first, or visual tokens, which the model "
+                    f"Its tokens {tokens!r} are only the first, visual tokens, or a prompt that is "
+                    "read both ways, which the model "
                     "does not predict. Choose others, or use bos=True."
                 )
         requests.append(replace(request, positions=predicted - 1))

@@ -141,7 +141,7 @@ def _parts(
 
     final = rows[FINAL]
     stream = rows[Tap("residual", n_blocks)]
-    direction = _through_norm(engine.normed, stream, _gradient(logit_difference, final, 1))
+    direction = _through_norm(runner.normed, stream, _gradient(logit_difference, final, 1))
     unexplained = logit_difference(final)
     parts: dict[_Part, Tensor] = {
         ("embedding", None, None): _dot(rows[Tap("residual", 0)], direction)

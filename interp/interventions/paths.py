@@ -121,7 +121,7 @@ class _Paths:
 
     def _with_other_heads_held(self, unedited: Unedited, variant: Variant, start: int) -> Variant:
         (sending,) = variant.edits
-        first = sending.positions[0]
+        first = _first_changed(variant)
         changed = np.arange(first, len(variant.case.request.prompt.ids))
         rows = unedited.rows[variant.case]
         held = [
@@ -138,9 +138,7 @@ class _Paths:
             replace(
                 variant.case.request,
                 edits=variant.edits,
-                positions=np.arange(
-                    variant.edits[0].positions[0], len(variant.case.request.prompt.ids)
-                ),
+                positions=np.arange(_first_changed(variant), len(variant.case.request.prompt.ids)),
             )
             for variant in direct
         ]
@@ -156,3 +154,13 @@ class _Paths:
             for case, request, rows in zip(cases, requests, received, strict=True)
         ]
         return unedited.effects(patched, unedited.start_of(later[0]))
+
+
+def _first_changed(variant: Variant) -> int:
+    """The first token that can see what the sender is patched at."""
+    prompt = variant.case.prompt
+    first = int(variant.edits[0].positions[0])
+    if first < prompt.n_bidirectional:
+        return 0
+    # In some families the tokens of an image see each other.
+    return next((int(visual[0]) for visual in prompt.visual if first in visual), first)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from interp.layers import Layer
 from interp.models.copies import copy_of
+from interp.models.encoders import sample_inputs
 from interp.models.inner_values import expose_inner_values
 from interp.models.sites import Side, Site
 
@@ -79,11 +80,12 @@ class Watcher:
 def _watch(twin: PreTrainedModel, blocks: nn.ModuleList) -> Calls:
     expose_inner_values(blocks)
     calls = Calls(blocks)
+    inputs, n_tokens = sample_inputs(twin, torch.ones(1, _N_TOKENS, dtype=torch.int64))
 
     def reached(value: Value, tensor: object) -> None:
         if value not in calls.order:
             calls.order[value] = len(calls.order)
-            if shape := _row_shape(tensor):
+            if shape := _row_shape(tensor, n_tokens):
                 calls.row_shapes[value] = shape
 
     def called(value: Value, _: nn.Module, inputs: tuple[object], named: dict[str, object]) -> None:
@@ -99,18 +101,17 @@ def _watch(twin: PreTrainedModel, blocks: nn.ModuleList) -> Calls:
             before = partial(called, Value(index, path, "input"))
             part.register_forward_pre_hook(before, with_kwargs=True)
             part.register_forward_hook(partial(returned, Value(index, path, "output")))
-    tokens = torch.ones(1, _N_TOKENS, dtype=torch.int64, device=twin.device)
-    twin.base_model(input_ids=tokens, use_cache=False)
+    twin.base_model(**inputs)
     return calls
 
 
-def _row_shape(value: object) -> tuple[int, ...] | None:
+def _row_shape(value: object, n_tokens: int) -> tuple[int, ...] | None:
     """Of several values, the first counts."""
     if isinstance(value, tuple | list | Mapping) and len(value):
         value = next(iter(value.values() if isinstance(value, Mapping) else value))
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return None
-    for leading in ((1, _N_TOKENS), (_N_TOKENS,)):
+    for leading in ((1, n_tokens), (n_tokens,)):
         if value.shape[: len(leading)] == leading:
             return tuple(value.shape[len(leading) :])
     return None

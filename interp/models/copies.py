@@ -37,6 +37,8 @@ def device_hooks(module: nn.Module) -> list[object]:
 def copy_of(module: PreTrainedModel, *, with_hooks: bool) -> PreTrainedModel:
     """`with_hooks`, the user's hooks watch it too."""
     shared = [*shared_tensors(module), *shared_hooks(module), *device_hooks(module)]
+    # bitsandbytes moves a part of each 8-bit weight into this state on its first pass.
+    shared += [part.state for part in module.modules() if type(part).__name__ == "Linear8bitLt"]
     not_copied = {id(item): item for item in shared}
     twin = copy.deepcopy(module, not_copied).eval()
     for part in twin.modules():

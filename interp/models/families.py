@@ -1,4 +1,4 @@
-"""What cannot be read from a configuration: one entry for each family of models.
+"""What cannot be read from a configuration: one entry for each family of vision models.
 
 A model that is not listed here takes the plain path, and its visual tokens have no boxes.
 """
@@ -6,60 +6,38 @@ A model that is not listed here takes the plain path, and its visual tokens have
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isqrt
 from typing import TYPE_CHECKING
 
-import torch
-from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from interp.errors import InputError
-from interp.geometry import Boxes, grid_boxes
+from interp.geometry import Boxes
+from interp.models import views
+from interp.models.encoders import N_CLASS_TOKENS
+from interp.models.views import View
 from interp.text import Json
 
 if TYPE_CHECKING:
     from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
 
-TREE_DECODERS = frozenset(
-    {"gemma", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3"}
-    | {"qwen2_5_vl_text", "qwen3_5_text", "qwen3_vl_text", "smollm3"}
-)
-"""Decoders that take explicit positions and mix tokens only in ways that `tracing` can branch."""
-DELTA_NETS = ("qwen3_5_text", "qwen3_5_moe_text")
-"""Those whose recurrence can branch too."""
-_LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
-
 TowerInputs = dict[str, Tensor]
-"""The arguments of a model's `get_image_features`."""
-
-
-@dataclass(frozen=True)
-class View:
-    """A part of an image that the vision tower encodes alone, into a row-major token grid."""
-
-    box: tuple[float, float, float, float]
-    n_rows: int
-    n_columns: int
-    thumbnail: bool = False
-    """A second, coarser look at what the other views show."""
-
-    @property
-    def n_tokens(self) -> int:
-        return self.n_rows * self.n_columns
-
-    @property
-    def token_boxes(self) -> Boxes:
-        return grid_boxes(self.n_rows, self.n_columns, box=self.box)
+"""The arguments of a tower's `entry`."""
+_TOWER_INPUTS = ("pixel_values", "image_grid_thw", "image_sizes", "image_position_ids")
 
 
 @dataclass(frozen=True)
 class TowerLayout:
+    """Paths are from the base model."""
+
     blocks: str
-    """The path from the base model to the tower's blocks."""
     patch_boxes: Callable[[PreTrainedConfig, View], Boxes]
-    """From the model's configuration: the box of each patch of a view, in the tower's order."""
+    """From the model's configuration: the box of each patch of a view, in the tower's order.
+    That of a class token or of padding is NaN."""
+    norm: str | None = None
+    """The one that all patches pass after the last block, if there is one."""
+    entry: str = "get_image_features"
 
 
 @dataclass(frozen=True)
@@ -71,19 +49,33 @@ class VisionFamily:
     tower: TowerLayout | None = None
     limit: Callable[[ProcessorMixin, int], dict[str, Json]] | None = None
     """The image processor's options for at most so many tokens an image, if that can vary."""
+    pixel_options: Callable[[ProcessorMixin], dict[str, Json]] | None = None
+    """What the processor tells its image processor, beyond its `images_kwargs`."""
     mrope: bool = False
     """Positions have three axes, and come from `get_rope_index`."""
     looks_ahead: bool = False
     """The tokens of one image all see each other."""
+    is_prefix_model: bool = False
+    """The images and the question all see each other, and only the answer is causal."""
+    takes_one_image: bool = False
+    """Several in one prompt have another layout."""
+    why_plain: str | None = None
 
 
 def _whole(pixels: BatchFeature) -> list[TowerInputs]:
-    return [{name: pixels[name] for name in ("pixel_values", "image_grid_thw") if name in pixels}]
+    return [{name: pixels[name] for name in _TOWER_INPUTS if name in pixels}]
 
 
-def _qwen_views(processor: ProcessorMixin, pixels: BatchFeature, image: Image.Image) -> list[View]:
-    n_rows, n_columns = pixels["image_grid_thw"][0, 1:] // processor.image_processor.merge_size
-    return [View((0, 0, *image.size), int(n_rows), int(n_columns))]
+def _idefics_tiles(pixels: BatchFeature) -> list[TowerInputs]:
+    return [{"pixel_values": tile} for tile in pixels["pixel_values"].split(1, dim=1)]
+
+
+def _tiles(pixels: BatchFeature) -> list[TowerInputs]:
+    return [{"pixel_values": tile} for tile in pixels["pixel_values"].split(1)]
+
+
+def _thumbnail_and_tiles(pixels: BatchFeature) -> list[TowerInputs]:
+    return [{"pixel_values": part} for part in pixels["pixel_values"][0].tensor_split([1])]
 
 
 def _qwen_limit(processor: ProcessorMixin, n_tokens: int) -> dict[str, Json]:
@@ -97,7 +89,7 @@ def _qwen_limit(processor: ProcessorMixin, n_tokens: int) -> dict[str, Json]:
     return {"size": {"shortest_edge": smallest, "longest_edge": largest}}
 
 
-def _tiled_limit(processor: ProcessorMixin, n_tokens: int) -> dict[str, Json]:
+def _idefics_limit(processor: ProcessorMixin, n_tokens: int) -> dict[str, Json]:
     """One view alone, or a square of tiles and their thumbnail."""
     resizer = processor.image_processor
     n_tiles_a_side = max(isqrt(max(n_tokens // processor.image_seq_len - 1, 0)), 1)
@@ -105,83 +97,96 @@ def _tiled_limit(processor: ProcessorMixin, n_tokens: int) -> dict[str, Json]:
     return {"size": {"longest_edge": min(edge, resizer.size.longest_edge)}}
 
 
-def _qwen_patches(config: PreTrainedConfig, view: View) -> Boxes:
-    """The patches that merge into one token are neighbours in the tower's sequence."""
-    merge = config.vision_config.spatial_merge_size
-    boxes = grid_boxes(view.n_rows * merge, view.n_columns * merge, box=view.box)
-    return rearrange(boxes, "(r i c j) xy -> (r c i j) xy", r=view.n_rows, i=merge, j=merge)
+def _internvl_limit(processor: ProcessorMixin, n_tokens: int) -> dict[str, Json]:
+    n_tiles = max(n_tokens // processor.image_seq_length - 1, 1)
+    return {"max_patches": min(n_tiles, processor.image_processor.max_patches)}
 
 
-def _tiled_views(processor: ProcessorMixin, pixels: BatchFeature, image: Image.Image) -> list[View]:
-    side = round(processor.image_seq_len**0.5)
-    whole = (0, 0, *image.size)
-    n_rows = int(pixels["rows"][0][0])
-    n_columns = int(pixels["cols"][0][0])
-    if not n_rows:
-        return [View(whole, side, side)]
-    tiles = grid_boxes(n_rows, n_columns, box=whole).tolist()
-    views = [View(tuple(tile), side, side) for tile in tiles]
-    return [*views, View(whole, side, side, thumbnail=True)]
+def _pixtral_token(processor: ProcessorMixin) -> dict[str, Json]:
+    return {"patch_size": processor.patch_size * processor.spatial_merge_size}
 
 
-def _tiles(pixels: BatchFeature) -> list[TowerInputs]:
-    return [{"pixel_values": tile} for tile in pixels["pixel_values"].split(1, dim=1)]
+def _pixtral_limit(processor: ProcessorMixin, n_tokens: int) -> dict[str, Json]:
+    edge = isqrt(n_tokens) * processor.patch_size * processor.spatial_merge_size
+    return {"size": {"longest_edge": min(edge, processor.image_processor.size.longest_edge)}}
 
 
-def _tile_patches(config: PreTrainedConfig, view: View) -> Boxes:
-    side = view.n_rows * config.scale_factor
-    return grid_boxes(side, side, box=view.box)
+def _gemma4_limit(processor: ProcessorMixin, n_tokens: int) -> dict[str, Json]:
+    """It has only a few budgets."""
+    most = min(n_tokens, processor.image_processor.max_soft_tokens)
+    return {"max_soft_tokens": max((n for n in (140, 280, 560, 1120) if n <= most), default=70)}
 
 
-def _llava_views(processor: ProcessorMixin, pixels: BatchFeature, image: Image.Image) -> list[View]:
-    """Optional padding to a square, a resize, then a centre crop. Sizes are (width, height)."""
-    resizer = processor.image_processor
-    size = torch.tensor(image.size)
-    pads = getattr(resizer, "do_pad", False) and hasattr(resizer, "pad_to_square")
-    padded = size.max().expand(2) if pads else size
-    resized = _size_of(resizer(image, do_center_crop=False, return_tensors="pt"))
-    cropped = _size_of(pixels)
-    scale = padded / resized
-    n_tokens = cropped // processor.patch_size
-    corner = (resized - cropped) // 2 * scale - (padded - size) // 2
-    box = torch.cat([corner, corner + n_tokens * processor.patch_size * scale])
-    n_columns, n_rows = n_tokens.tolist()
-    return [View(tuple(box.tolist()), n_rows, n_columns)]
-
-
-def _size_of(pixels: BatchFeature) -> Tensor:
-    height, width = pixels["pixel_values"].shape[-2:]
-    return torch.tensor([width, height])
-
-
-def _gemma_views(processor: ProcessorMixin, pixels: BatchFeature, image: Image.Image) -> list[View]:
-    if len(pixels["pixel_values"]) > 1:
-        raise InputError("The geometry of Gemma's pan-and-scan crops is unknown. Turn them off.")
-    side = round(processor.image_seq_length**0.5)
-    return [View((0, 0, *image.size), side, side)]
-
-
-_QWEN = VisionFamily(
-    _qwen_views, _whole, TowerLayout("visual.blocks", _qwen_patches), _qwen_limit, mrope=True
+_CLIP = TowerLayout("vision_tower.encoder.layers", views.fixed_patches)
+_SIGLIP = replace(_CLIP, norm="vision_tower.post_layernorm")
+_LLAVA_TOWERS = {"clip_vision_model": _CLIP, "siglip_vision_model": _SIGLIP}
+_QWEN_2_TOWER = TowerLayout("visual.blocks", views.qwen_patches, "visual.merger.ln_q")
+_QWEN_2 = VisionFamily(views.qwen_views, _whole, _QWEN_2_TOWER, _qwen_limit, mrope=True)
+_QWEN_3 = replace(_QWEN_2, tower=replace(_QWEN_2_TOWER, norm="visual.merger.norm"))
+_IDEFICS = VisionFamily(
+    views.idefics_views,
+    _idefics_tiles,
+    TowerLayout("vision_model.encoder.layers", views.fixed_patches, "vision_model.post_layernorm"),
+    _idefics_limit,
+)
+_PIXTRAL = VisionFamily(
+    views.pixtral_views,
+    _whole,
+    TowerLayout("vision_tower.transformer.layers", views.finer_patches),
+    _pixtral_limit,
+    _pixtral_token,
+)
+_ANYRES = VisionFamily(
+    views.anyres_views, _thumbnail_and_tiles, why_plain="its tiles are joined after the tower"
 )
 
 VISION_FAMILIES = {
-    "qwen3_5": _QWEN,
-    "qwen3_vl": _QWEN,
-    "qwen2_5_vl": VisionFamily(_qwen_views, _whole, limit=_qwen_limit, mrope=True),
-    "idefics3": VisionFamily(
-        _tiled_views,
-        _tiles,
-        TowerLayout("vision_model.encoder.layers", _tile_patches),
-        _tiled_limit,
+    "qwen2_vl": _QWEN_2,
+    "qwen2_5_vl": replace(
+        _QWEN_2, tower=replace(_QWEN_2_TOWER, patch_boxes=views.windowed_patches)
     ),
-    "llava": VisionFamily(_llava_views, _whole),
-    "gemma3": VisionFamily(_gemma_views, _whole, looks_ahead=True),
+    "qwen3_vl": _QWEN_3,
+    "qwen3_vl_moe": _QWEN_3,
+    "qwen3_5": _QWEN_3,
+    "qwen3_5_moe": _QWEN_3,
+    "idefics3": _IDEFICS,
+    "smolvlm": _IDEFICS,
+    "llava": VisionFamily(views.cropped_views, _whole),
+    "llava_next": _ANYRES,
+    "llava_onevision": replace(_ANYRES, takes_one_image=True),
+    "internvl": VisionFamily(
+        views.internvl_views,
+        _tiles,
+        TowerLayout("vision_tower.encoder.layer", views.fixed_patches, "vision_tower.layernorm"),
+        _internvl_limit,
+    ),
+    "mistral3": _PIXTRAL,
+    "gemma3": VisionFamily(views.square_views, _whole, _SIGLIP, looks_ahead=True),
+    "paligemma": VisionFamily(
+        views.square_views,
+        _whole,
+        _SIGLIP,
+        is_prefix_model=True,
+        why_plain="the tokens of its prompt all see each other",
+    ),
+    "gemma4": VisionFamily(
+        views.gemma4_views,
+        _whole,
+        TowerLayout("vision_tower.encoder.layers", views.finer_patches),
+        _gemma4_limit,
+        looks_ahead=True,
+        why_plain="each of its blocks has embeddings of its own",
+    ),
+    **dict.fromkeys(N_CLASS_TOKENS, VisionFamily(views.cropped_views, _whole)),
 }
 
 
 def vision_family(config: PreTrainedConfig) -> VisionFamily | None:
-    """Pixtral also has the type "llava", but another tower and another geometry."""
-    if config.model_type == "llava" and config.vision_config.model_type not in _LLAVA_TOWERS:
-        return None
-    return VISION_FAMILIES.get(config.model_type)
+    """LLaVA's types come with several towers. Pixtral is one of them."""
+    family = VISION_FAMILIES.get(config.model_type)
+    if family is None or not config.model_type.startswith("llava"):
+        return family
+    kind = config.vision_config.model_type
+    if kind not in _LLAVA_TOWERS:
+        return _PIXTRAL if (config.model_type, kind) == ("llava", "pixtral") else None
+    return replace(family, tower=replace(_LLAVA_TOWERS[kind], entry="vision_tower.forward"))

@@ -61,6 +61,8 @@ def _expose_attention(module: Any, registry: Any) -> None:
     eager = getattr(forward, "__globals__", {}).get("eager_attention_forward")
     if not eager or "ALL_ATTENTION_FUNCTIONS" not in forward.__code__.co_names:
         return
+    if ("eager", "sdpa") in forward.__code__.co_consts:
+        return  # under any other name it would leave out a mask, as DeepSeek's indexer does
     name = module.config._attn_implementation
     if name in ("eager", "sdpa", INNER_ATTENTION):
         module.inside = InsideAttention(registry["sdpa"] if name == "sdpa" else eager, eager)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 import transformers
@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 
 from interp.errors import InputError, LoadError, first_line, listed
 from interp.models.checkpoint import weight_files
+from interp.models.encoders import TWO_TOWERS, TowerName, is_encoder, sample_inputs
 from interp.models.hardware import is_out_of_memory
 from interp.text import Json
 
@@ -43,17 +44,21 @@ class Recipe:
     random_seed: int | None = None
     trust_remote_code: bool = False
     max_image_tokens: int | None = None
+    tower: TowerName | None = None
 
     @property
     def hub(self) -> HubOptions:
         return HubOptions(revision=self.revision, trust_remote_code=self.trust_remote_code)
 
 
+def is_path(name: str) -> bool:
+    """As opposed to a name on the hub."""
+    return Path(name).exists() or Path(name).is_absolute() or name.startswith((".", "~"))
+
+
 def checkpoint_folder(recipe: Recipe) -> Path:
     """The folder that was named, or that of the hub's snapshot. It has config.json at least."""
-    folder = Path(recipe.name)
-    is_path = folder.exists() or folder.is_absolute() or recipe.name.startswith((".", "~"))
-    if is_path and not (folder / "config.json").is_file():
+    if is_path(recipe.name) and not Path(recipe.name, "config.json").is_file():
         raise OSError("it is not a folder with a config.json")
     config_file = cached_file(recipe.name, "config.json", revision=recipe.revision)
     if not config_file:
@@ -79,22 +84,17 @@ def fetch_weights(recipe: Recipe, folder: Path) -> None:
 
 
 def load_module(
-    recipe: Recipe,
-    config: PreTrainedConfig,
-    *,
-    sees: bool,
-    dtype: torch.dtype,
-    device: torch.device,
+    recipe: Recipe, config: PreTrainedConfig, *, dtype: torch.dtype, device: torch.device
 ) -> PreTrainedModel:
-    # AutoModelForCausalLM would drop the vision tower without a word.
-    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    """`config` is that of the whole checkpoint."""
+    auto = _auto_class(config)
     if recipe.random_seed is not None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.random_seed)
             module = auto.from_config(
                 config, dtype=dtype, trust_remote_code=recipe.trust_remote_code
             )
-        return module.to(device).eval()
+        return traced_part(module, recipe.tower).to(device).eval()
     module, report = auto.from_pretrained(
         recipe.name,
         dtype=dtype,
@@ -103,12 +103,39 @@ def load_module(
         output_loading_info=True,
         **recipe.hub,
     )
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing and all(name.startswith("pooler.") for name in missing):  # it comes after all layers
+        module.pooler = None
+    elif missing and _are_of_the_head(module, missing):
+        module = module.base_model
+    elif missing:
         raise InputError(
             f"{recipe.name} has no weights for {listed(missing, 3)}, which would be random. "
             "Save the whole model, or load it yourself and pass it to interp.load_model."
         )
-    return module.eval()
+    return traced_part(module, recipe.tower).eval()
+
+
+def traced_part(module: PreTrainedModel, tower: TowerName | None) -> PreTrainedModel:
+    if hasattr(module, "ct_decompress_hook"):  # compressed-tensors unpacks at the first pass
+        with torch.no_grad():
+            module(**sample_inputs(module, torch.ones(1, 2, dtype=torch.int64))[0])
+    return getattr(module, f"{tower}_model") if tower else module
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    if config.model_type in TWO_TOWERS or is_encoder(config):
+        return transformers.AutoModel
+    # AutoModelForCausalLM would drop the vision tower without a word.
+    if getattr(config, "vision_config", None) is not None:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _are_of_the_head(module: PreTrainedModel, names: Sequence[str]) -> bool:
+    """Whether these weights all lie outside the base model."""
+    inside = f"{module.base_model_prefix}."
+    return module.base_model is not module and not any(name.startswith(inside) for name in names)
 
 
 @contextmanager

@@ -14,11 +14,23 @@ import torch
 import transformers
 
 from caches import digest
-from interp.arguments import COUNT, DICT, FUNCTION, INDEX, PATH, SWITCH, TEXT, checked, of_class
+from interp.arguments import (
+    COUNT,
+    DICT,
+    FUNCTION,
+    INDEX,
+    PATH,
+    SWITCH,
+    TEXT,
+    checked,
+    of_class,
+    one_of,
+)
 from interp.defaults import ModelFacts
 from interp.errors import InputError
 from interp.models import weights
-from interp.models.architecture import architecture_of, is_causal_decoder
+from interp.models.adapters import Adapter, find_adapter
+from interp.models.architecture import architecture_of
 from interp.models.calls import Watcher
 from interp.models.checkpoint import (
     FileState,
@@ -27,6 +39,7 @@ from interp.models.checkpoint import (
     was_rewritten,
     weight_files,
 )
+from interp.models.encoders import TowerName, tower_config
 from interp.models.hardware import choose_device, choose_dtype, dtype_name
 from interp.models.loading import (
     DeviceMap,
@@ -35,9 +48,11 @@ from interp.models.loading import (
     fetch_weights,
     load_module,
     loading,
+    traced_part,
 )
 from interp.models.processors import (
     Processor,
+    as_processor,
     check_areas,
     load_processor,
     preprocessing,
@@ -71,32 +86,38 @@ class Model:
         self.name = recipe.name
         self.folder: Path | None = None
         """Where its checkpoint lies. A model that was handed over has none."""
+        self.adapter: Adapter | None = None
+        """If the name is that of an adapter alone. The folder is then that of its base model."""
+        if module is not None:
+            tower_config(module.config, recipe.tower)
+            module = traced_part(module, recipe.tower)
         self._module = module
         self._exposed = module is not None
         """Whether the user has had the weights in hand, and so may have changed them."""
+        self.tree_fault: str | None = None
+        """What the tracer found against the prefix tree in the loaded model."""
         self._id_as_loaded = ""
         self._structure_as_loaded = "" if module is None else weights.structure_id(module)
         self._file_states: dict[Path, FileState] = {}
         with loading(self.name):
             if module is None:
-                self.folder = checkpoint_folder(recipe)
-                if self.folder.parent.name == "snapshots":
-                    recipe = replace(recipe, revision=self.folder.name)
-                self.config = transformers.AutoConfig.from_pretrained(self.name, **recipe.hub)
+                recipe = self._find_files(recipe)
+                source = self._checkpoint
+                self._whole_config = transformers.AutoConfig.from_pretrained(
+                    source.name, **source.hub
+                )
+                self.config = tower_config(self._whole_config, recipe.tower)
                 self.device = choose_device(recipe.device)
                 self.dtype = choose_dtype(recipe.dtype, self.config, self.device)
             else:
                 self.config = module.config
                 self.device = module.device
                 self.dtype = module.dtype
-            if not is_causal_decoder(self.config):
-                raise InputError(
-                    f"{self.name} is not a causal decoder, the only kind that is traced."
-                )
             model = weakref.proxy(self)  # a cycle would keep the weights until it is collected
             self.architecture = architecture_of(self.config, Watcher(lambda: model.loaded()))
             if processor is None:
-                processor = load_processor(self.name, self.config, sees=self.sees, **recipe.hub)
+                processor = self._load_processor(recipe)
+            processor = as_processor(processor, self.architecture)
         self.recipe = recipe
         processor = with_options(processor, recipe.processor_options)
         check_areas(processor, recipe.processor_options)
@@ -108,15 +129,49 @@ class Model:
         if self.bos_token_id is None:
             self.bos_token_id = self.architecture.bos_token_id
 
+    def _find_files(self, recipe: Recipe) -> Recipe:
+        """Returns the recipe with the very revision that was found."""
+        self.adapter = find_adapter(recipe.name, recipe.revision)
+        self._checkpoint = recipe
+        if adapter := self.adapter:
+            self._checkpoint = replace(
+                recipe, name=adapter.base_name, revision=adapter.base_revision
+            )
+        with loading(self._checkpoint.name):
+            self.folder = checkpoint_folder(self._checkpoint)
+        self._checkpoint = _pinned(self._checkpoint, self.folder)
+        return _pinned(recipe, adapter.folder) if adapter else self._checkpoint
+
+    def _load_processor(self, recipe: Recipe) -> Processor:
+        """An adapter may bring a tokenizer, with a chat template of its own."""
+        if self.adapter is None:
+            return load_processor(recipe.name, self.config, self.architecture, **recipe.hub)
+        source = recipe if self.adapter.has_tokenizer and not self.sees else self._checkpoint
+        return load_processor(source.name, self.config, self.architecture, **source.hub)
+
     def __repr__(self) -> str:
         return (
             f"Model({self.name!r}, {self.n_layers} layers of width {self.d_model}, "
-            f"{dtype_name(self.dtype)} on {self.device})"
+            f"{dtype_name(self.dtype)} on {self.device}, {self.path})"
         )
 
     @property
+    def path(self) -> str:
+        """Which way it runs, and why."""
+        return f"plain path, since {self.why_plain}" if self.why_plain else "shares prefixes"
+
+    @property
     def why_plain(self) -> str | None:
-        return self.architecture.why_plain
+        """Why it does not share prefixes. Its self-check, before the first pass, can add one."""
+        return self.architecture.why_plain or self.tree_fault
+
+    def check_vocabulary(self) -> None:
+        if self.architecture.is_encoder or self.loaded().get_output_embeddings() is None:
+            raise InputError(
+                f"{self.name} is an encoder or has no vocabulary head, so it has no logits, "
+                "answers, replies or "
+                "lens. Its activations can be captured, edited and analysed."
+            )
 
     @property
     def n_layers(self) -> int:
@@ -160,8 +215,10 @@ class Model:
             self._file_states = {file: file_state(file) for file in weight_files(self.folder)}
         with loading(self.name):
             module = load_module(
-                self.recipe, self.config, sees=self.sees, dtype=self.dtype, device=self.device
+                self._checkpoint, self._whole_config, dtype=self.dtype, device=self.device
             )
+            if self.adapter and not is_random:
+                self.adapter.load_into(module)
         if is_random:
             self._id_as_loaded = weights.tensors_id(module)
         self._structure_as_loaded = weights.structure_id(module)
@@ -203,7 +260,7 @@ class Model:
         if self.recipe.random_seed is not None:
             return weights.tensors_id(module) == self._id_as_loaded
         try:
-            same_files = checkpoint_id(self.folder) == self._id_as_loaded
+            same_files = self._files_id() == self._id_as_loaded
             return same_files and weights.equals_files(module, weight_files(self.folder))
         except OSError:  # the checkpoint has been removed since
             return False
@@ -215,9 +272,20 @@ class Model:
         elif not self._id_as_loaded:
             assert self.folder
             with loading(self.name):
-                fetch_weights(self.recipe, self.folder)
-                self._id_as_loaded = checkpoint_id(self.folder)
+                fetch_weights(self._checkpoint, self.folder)
+                self._id_as_loaded = self._files_id()
         return self._id_as_loaded
+
+    def _files_id(self) -> str:
+        assert self.folder
+        of_checkpoint = checkpoint_id(self.folder)
+        if self.adapter or self.recipe.tower:
+            return digest(of_checkpoint, self.adapter and self.adapter.id, self.recipe.tower)
+        return of_checkpoint
+
+
+def _pinned(recipe: Recipe, folder: Path) -> Recipe:
+    return replace(recipe, revision=folder.name) if folder.parent.name == "snapshots" else recipe
 
 
 def with_random_weights(model: Model, seed: int) -> Model:
@@ -227,7 +295,7 @@ def with_random_weights(model: Model, seed: int) -> Model:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         module = type(model.loaded())(model.config).to(model.device, model.dtype).eval()
-    return Model(replace(model.recipe, random_seed=seed), module, model.processor)
+    return Model(replace(model.recipe, random_seed=seed, tower=None), module, model.processor)
 
 
 @checked(
@@ -241,6 +309,7 @@ def with_random_weights(model: Model, seed: int) -> Model:
     revision=TEXT,
     random_seed=INDEX,
     trust_remote_code=SWITCH,
+    tower=one_of("vision", "text"),
 )
 def load_model(
     model: str | os.PathLike[str] | PreTrainedModel,
@@ -254,13 +323,15 @@ def load_model(
     revision: str | None = None,
     random_seed: int | None = None,
     trust_remote_code: bool = False,
+    tower: TowerName | None = None,
 ) -> Model:
     """Load a hub name or a folder, or wrap a transformers model without changing it.
 
     `processor` is a tokenizer or processor to use in place of the checkpoint's, and
     `processor_options` are settings of its image processor. `max_image_tokens` shrinks larger
     images to at most that many visual tokens, in any known family. With `random_seed` the
-    architecture gets freshly initialised weights, as a control.
+    architecture gets freshly initialised weights, as a control. `tower` chooses half of CLIP or
+    SigLIP.
     """
     module: PreTrainedModel | None = model if isinstance(model, torch.nn.Module) else None
     name = os.fspath(model) if module is None else module.config.name_or_path
@@ -282,6 +353,7 @@ def load_model(
         random_seed=random_seed,
         trust_remote_code=trust_remote_code,
         max_image_tokens=max_image_tokens,
+        tower=tower,
     )
     loaded = Model(recipe, module, processor)
     loaded.loaded()

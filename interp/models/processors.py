@@ -14,33 +14,81 @@ from transformers.models.auto.processing_auto import processor_class_from_name
 from transformers.utils import cached_file
 
 from interp.errors import InputError, listed
+from interp.models.architecture import Architecture
+from interp.models.encoders import ImageOnlyProcessor
 from interp.models.families import VisionFamily
 from interp.models.loading import HubOptions
 from interp.text import Json
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+    from transformers import (
+        BaseImageProcessor,
+        PreTrainedConfig,
+        PreTrainedTokenizerBase,
+        ProcessorMixin,
+    )
 
+_VIDEO = "video_processor"
 _MIN_IMAGE_TOKENS = 9
 Processor: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin"
 
 
 def load_processor(
-    name: str, config: PreTrainedConfig, *, sees: bool, **hub: Unpack[HubOptions]
+    name: str, config: PreTrainedConfig, architecture: Architecture, **hub: Unpack[HubOptions]
 ) -> Processor:
     """A tokenizer for a text model; a processor on Pillow, without video, for one that sees."""
-    if not sees:
+    if not architecture.sees:
         return AutoTokenizer.from_pretrained(name, **hub)
+    if not architecture.reads_text:
+        return _on_pillow(name, **hub)
     stock = _named_class(name, hub.get("revision")) or PROCESSOR_MAPPING.get(type(config), None)
     if stock is None:
         return AutoProcessor.from_pretrained(name, **hub)
-    parts = [part for part in stock.get_attributes() if part != "video_processor"]
-    without_video: ProcessorMixin = type(
-        stock.__name__, (stock,), {"get_attributes": classmethod(lambda _: parts)}
-    )
-    processor = without_video.from_pretrained(name, **hub)
-    processor.image_processor = AutoImageProcessor.from_pretrained(name, backend="pil", **hub)
+    processor = _without_video(stock).from_pretrained(name, **hub)
+    processor.image_processor = _on_pillow(name, **hub)
     return processor
+
+
+def as_processor(given: Processor, architecture: Architecture) -> Processor:
+    """An encoder needs only half of a processor that takes both text and images."""
+    if not architecture.is_encoder or isinstance(given, ImageOnlyProcessor):
+        return given
+    if architecture.reads_text:
+        return getattr(given, "tokenizer", given)
+    return ImageOnlyProcessor(getattr(given, "image_processor", given), architecture.decoder.config)
+
+
+def _on_pillow(name: str, **hub: Unpack[HubOptions]) -> BaseImageProcessor:
+    return AutoImageProcessor.from_pretrained(name, backend="pil", **hub)
+
+
+def _without_video(stock: type[ProcessorMixin]) -> type[ProcessorMixin]:
+    """Every video processor needs torchvision, so an empty one stands in."""
+
+    def load_parts(_: type, *arguments: object, **options: object) -> list[object]:
+        kept = [part for part in stock.get_attributes() if part != _VIDEO]
+        only_kept = type(stock.__name__, (stock,), {"get_attributes": classmethod(lambda _: kept)})
+        loaded = only_kept._get_arguments_from_pretrained(*arguments, **options)  # type: ignore[attr-defined]
+        by_name = dict(zip(kept, loaded, strict=True))
+        return [by_name.get(part, _NoVideo()) for part in stock.get_attributes()]
+
+    def check_part(self: ProcessorMixin, name: str, part: object) -> object:
+        return None if name == _VIDEO else stock.check_argument_for_proper_class(self, name, part)
+
+    methods = {
+        "_get_arguments_from_pretrained": classmethod(load_parts),
+        "check_argument_for_proper_class": check_part,
+        "get_attributes": classmethod(lambda _: stock.get_attributes()),
+    }
+    return type(stock.__name__, (stock,), methods)
+
+
+class _NoVideo(dict[str, Json]):
+    """With what processors ask of it while they prepare text and images."""
+
+    num_frames = None
+    fps = None
+    model_input_names = ()
 
 
 def _named_class(name: str, revision: str | None) -> type[ProcessorMixin] | None:

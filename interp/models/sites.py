@@ -61,6 +61,8 @@ class Site:
 
 
 def _attention_path(block: nn.Module) -> str:
+    if hasattr(block, "layer_scale1"):  # DINOv2
+        return "layer_scale1"
     if hasattr(block, "post_self_attn_layernorm"):  # GLM-4
         return "post_self_attn_layernorm"
     if _norms_its_outputs(block):
@@ -69,6 +71,8 @@ def _attention_path(block: nn.Module) -> str:
 
 
 def _mlp_path(block: nn.Module) -> str:
+    if hasattr(block, "layer_scale2"):
+        return "layer_scale2"
     if hasattr(block, "post_mlp_layernorm"):  # GLM-4
         return "post_mlp_layernorm"
     if _norms_its_outputs(block):
@@ -82,7 +86,7 @@ def _norms_its_outputs(block: nn.Module) -> bool:
 
 
 def _first_child(block: nn.Module, names: tuple[str, ...], site: str) -> str:
-    present = [name for name in names if hasattr(block, name)]
+    present = [name for name in names if getattr(block, name, None) is not None]
     if not present or type(block).__name__ in _ADD_THE_STREAM_INSIDE:
         raise InputError(
             f"{type(block).__name__} has no {site} output that can be read on its own."
@@ -100,7 +104,8 @@ def _last_projection(
 
 
 def _heads_path(block: nn.Module) -> str | None:
-    return _last_projection(block, _ATTENTION_NAMES, ("o_proj", "out_proj", "c_proj", "dense"))
+    names = ("o_proj", "out_proj", "c_proj", "dense", "output.dense", "out_lin", "attn.o", "Wo")
+    return _last_projection(block, _ATTENTION_NAMES, names)
 
 
 def _n_heads(block: nn.Module, config: PreTrainedConfig) -> int:
@@ -109,8 +114,18 @@ def _n_heads(block: nn.Module, config: PreTrainedConfig) -> int:
 
 
 def _neurons_path(block: nn.Module) -> str | None:
-    names = ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out", "w2")
-    return _last_projection(block, (*_MLP_NAMES, ""), names)
+    names = (
+        "down_proj",
+        "c_proj",
+        "dense_4h_to_h",
+        "fc2",
+        "fc_out",
+        "w2",
+        "output.dense",
+        "lin2",
+        "Wo",
+    )
+    return _last_projection(block, (*_MLP_NAMES, "ffn", ""), names)
 
 
 def _router_logits_path(block: nn.Module) -> str | None:

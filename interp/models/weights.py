@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -85,4 +85,13 @@ def _tensors(module: PreTrainedModel) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = module.state_dict()
     if any(tensor.is_meta for tensor in tensors.values()):
         return dict(get_state_dict_offloaded_model(module))
-    return tensors
+    return dict(part for named in tensors.items() for part in _plain_parts(*named))
+
+
+def _plain_parts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """A quantised tensor of torchao's holds its integers and its scales."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        yield name, tensor
+        return
+    for inner in tensor.__tensor_flatten__()[0]:
+        yield from _plain_parts(f"{name}.{inner}", getattr(tensor, inner))

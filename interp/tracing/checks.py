@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -20,6 +20,7 @@ from interp.examples import Example
 from interp.layers import FINAL, PATTERN, Tap
 from interp.models.calls import Watcher
 from interp.models.copies import copy_of
+from interp.models.encoders import sample_inputs
 from interp.models.hardware import is_out_of_memory
 from interp.tracing.activations import Activations, concatenated
 from interp.tracing.engine import Engine
@@ -33,7 +34,9 @@ if TYPE_CHECKING:
 
 _TOKENS = np.array([[11, 12, 13, 14], [11, 12, 15, 16]])
 """Two sequences that branch. Every vocabulary has these ids."""
+_N_SHARED = 2
 _PARTS_OF_A_BLOCK = ("attention", "mlp")
+_LARGE = 16
 _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3}
 _HALF_TOLERANCE = 0.1
 """Relative errors. In half precision two ways of batching differ by a few percent."""
@@ -44,6 +47,7 @@ class _OwnPass:
     stream: Float[Tensor, "token width"]
     """After the last block."""
     logits: Float[Tensor, "token vocabulary"]
+    """Empty if the model gives none."""
 
 
 class SelfCheck:
@@ -54,16 +58,18 @@ class SelfCheck:
         self._watcher = watcher
         self._tolerance = _TOLERANCE.get(module.dtype, _HALF_TOLERANCE)
         self.plain = Engine(module, watcher, on_tree=False, with_hooks=False)
+        self._inputs, length = sample_inputs(module, torch.from_numpy(_TOKENS))
+        self._n_tokens = len(_TOKENS) * length
         self._last_layer = Tap("residual", self.plain.architecture.decoder.n_blocks)
 
     @cached_property
     def tree_fault(self) -> str | None:
         """Why the prefix tree does not give this model's activations, if it does not."""
-        engine = Engine(self._module, self._watcher, on_tree=True, with_hooks=False)
         prompts = [Prompt(Example("check", token_ids=ids.tolist()), "", ids) for ids in _TOKENS]
         requests = [Request(prompt, np.arange(len(prompt.ids))) for prompt in prompts]
         options = {"start": 0, "max_tokens": _TOKENS.size}
         try:
+            engine = Engine(self._module, self._watcher, on_tree=True, with_hooks=False)
             run = TreeRun(
                 engine, None, requests, [self._last_layer], warm=Memory(), kept=None, **options
             )
@@ -76,6 +82,19 @@ class SelfCheck:
         return None if is_exact else "the prefix tree gives other activations than its own pass"
 
     def check_plain_path(self) -> None:
+        model_type = self.plain.architecture.model_type
+        stream = self._own.stream
+        if stream.shape != (self._n_tokens, self.plain.architecture.decoder.width):
+            raise InputError(
+                f"The blocks of {model_type} do not pass on one residual stream with a row for "
+                "each token, so it is not traced."
+            )
+        first, second = stream.unflatten(0, (len(_TOKENS), -1))[:, :_N_SHARED]
+        architecture = self.plain.architecture
+        if not (architecture.is_encoder or architecture.is_prefix_model) and not self._agree(
+            first, second
+        ):
+            raise InputError(f"{model_type} is not causal: its tokens see later ones.")
         if not self._agree(self._plain_rows[self._last_layer], self._own.stream):
             raise InputError(
                 f"{type(self._module).__name__} gives other activations than the model inside it "
@@ -99,11 +118,26 @@ class SelfCheck:
     @cached_property
     def head_is_exact(self) -> bool:
         """Whether the vocabulary head, scaled as the configuration says, gives the logits."""
-        return self._agree(self.plain.head_logits(self._plain_rows[FINAL]), self._own.logits)
+        if not self._agrees(
+            lambda: self.plain.head_logits(self._plain_rows[FINAL]), self._own.logits
+        ):
+            return False
+        if not self.own_logits_are_exact:
+            return True
+        # A cap on the logits that the configuration does not name shows only on large ones.
+        large = _LARGE * self._plain_rows[FINAL]
+        return self._agree(self.plain.head_logits(large), self.plain.own_logits(large))
+
+    @cached_property
+    def final_follows_from_the_stream(self) -> bool:
+        rows = self._plain_rows
+        return self._agrees(lambda: self.plain.normed(rows[self._last_layer]), rows[FINAL])
 
     @cached_property
     def own_logits_are_exact(self) -> bool:
-        return self._agree(self.plain.own_logits(self._plain_rows[FINAL]), self._own.logits)
+        return self._agrees(
+            lambda: self.plain.own_logits(self._plain_rows[FINAL]), self._own.logits
+        )
 
     @cached_property
     def _own(self) -> _OwnPass:
@@ -112,7 +146,7 @@ class SelfCheck:
         last_block = self.plain.architecture.blocks(twin)[-1]
         try:
             with torch.no_grad(), last_block.register_forward_hook(lambda *a: outputs.append(a[2])):
-                logits = twin(**self._inputs).logits
+                logits = getattr(twin(**self._inputs), "logits", torch.empty(0, 0))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -122,11 +156,6 @@ class SelfCheck:
         stream = outputs[0] if isinstance(outputs[0], Tensor) else outputs[0][0]
         return _OwnPass(stream.flatten(0, -2), logits.flatten(0, -2))
 
-    @property
-    def _inputs(self) -> dict[str, object]:
-        ids = torch.from_numpy(_TOKENS).to(self.plain.twin.device)
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
-
     @cached_property
     def _plain_rows(self) -> Activations:
         return self._read([self._last_layer, FINAL])
@@ -134,13 +163,13 @@ class SelfCheck:
     @cached_property
     def _patterns_give_the_output(self) -> bool:
         """An edit that blocks no key has every row's attention computed from its pattern."""
-        every_token = torch.arange(_TOKENS.size)
+        every_token = torch.arange(self._n_tokens)
         edits = [
             PassEdit(Edit(Cut([]), layer=layer, site=PATTERN), every_token, every_token)
             for layer in self.plain.architecture.layers(PATTERN)
         ]
-        rows = self._read([self._last_layer], edits)
-        return self._agree(rows[self._last_layer], self._own.stream)
+        last = self._last_layer
+        return self._agrees(lambda: self._read([last], edits)[last], self._own.stream)
 
     @cached_property
     def _parts_add_up(self) -> bool:
@@ -158,9 +187,18 @@ class SelfCheck:
         return True
 
     def _read(self, taps: list[Tap], edits: Sequence[PassEdit] = ()) -> Activations:
-        every_token = torch.arange(_TOKENS.size, device=self.plain.twin.device)
-        visit = Visit(_TOKENS.size, taps, every_token, edits)
+        every_token = torch.arange(self._n_tokens, device=self.plain.twin.device)
+        visit = Visit(self._n_tokens, taps, every_token, edits)
         return self.plain.trace(self.plain.base, self._inputs, visit)
+
+    def _agrees(self, ours: Callable[[], Tensor], own: Tensor) -> bool:
+        """A way that fails on this model does not agree with it."""
+        try:
+            return self._agree(ours(), own)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return False
 
     def _agree(self, ours: Tensor, own: Tensor) -> bool:
         """Values that overflow prove nothing here, and are refused where they are read."""

@@ -53,6 +53,8 @@ def open_prompts(
 ) -> Iterator[OpenPrompt]:
     """An edit with a value for each token acts on the prompt alone."""
     architecture = encoder.model.architecture
+    if architecture.is_encoder:
+        encoder.model.check_vocabulary()
     on_prompt = {
         example.id: [_on_prompt(edit, example) for edit in edits_for(edits, example.id)]
         for example in examples

@@ -8,20 +8,21 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int64
 from nnsight import Envoy, NNsight
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from interp.layers import FINAL, PATTERN, Layer, StackName, Tap
+from interp.layers import FINAL, PATTERN, Layer, StackName, Tap, depth
 from interp.models.architecture import architecture_of
 from interp.models.calls import Value, Watcher
 from interp.models.copies import shared_hooks, shared_tensors
+from interp.models.encoders import sample_inputs
 from interp.models.sites import Side, Site
 from interp.tracing.activations import Activations
-from interp.tracing.kernels import Linear
+from interp.tracing.kernels import is_plain_linear
 from interp.tracing.patterns import Attention
-from interp.tracing.twin import make_twin
+from interp.tracing.twin import holder_of, make_twin
 from interp.tracing.visit import Point, Visit, edited
 
 if TYPE_CHECKING:
@@ -41,17 +42,18 @@ class Engine:
     ) -> None:
         # Held, so that no other object takes the id of one.
         self._parts = [*shared_tensors(module), *shared_hooks(module)]
+        self._has_hooks = with_hooks and bool(shared_hooks(module))
         self.on_tree = on_tree
         self.architecture = architecture_of(module.config, watcher)
         self.twin = make_twin(module, self.architecture, on_tree=on_tree, with_hooks=with_hooks)
-        self._attention = Attention(self.architecture.blocks(self.twin))
+        blocks = self.architecture.blocks(self.twin)
+        self._attention = Attention(blocks, self.architecture.window)
         self._dtype = self.twin.dtype
         self.root = NNsight(self.twin)
-        self._paths = {part: path for path, part in self.twin.named_modules()}
-        self.base = self._envoy(self.twin.base_model)
+        self._envoys = {envoy._module: envoy for envoy in self.root.modules()}
+        self.base = self._envoys[self.twin.base_model]
         """The model without its vocabulary head."""
-        blocks_path = self._paths[self.architecture.blocks(self.twin)]
-        self.decoder = self.root.get(blocks_path.rpartition(".")[0])
+        self.decoder = self._envoys[holder_of(blocks, self.twin)]
         """The module that holds the decoder's blocks."""
         self._blocks: dict[StackName, list[Envoy]] = {}
         self._points: dict[tuple[Site, Layer], Point] = {}
@@ -70,12 +72,17 @@ class Engine:
         while points[-1].tap not in visit.taps:
             points.pop()
         skipped = self._skipped_blocks(visit.start)
+        last_mlp = self._last_mlp(points, visit)
+        n_early = sum(last_mlp is None or self._depth(p) < self._depth(points[-1]) for p in points)
         rows: Activations = {}
         with sdpa_kernel(_ATTENTION_KERNELS), target.trace(fn=method, **inputs) as tracer:
             _skip(skipped)
             if visit.resume is not None:
                 self._point(Tap("residual", visit.start)).write(visit.resume)
-            rows.update(self.walk(points, visit))
+            rows.update(self.walk(points[:n_early], visit))
+            if last_mlp is not None:
+                _on_wanted_rows(last_mlp, visit.rows)
+            rows.update(self.walk(points[n_early:], visit))
             tracer.stop()
         return {tap: rows[tap] for tap in visit.taps}
 
@@ -131,7 +138,7 @@ class Engine:
         def order(point: Point) -> tuple[bool, float, int]:
             tap = point.tap
             if tap.layer == "final":
-                return True, torch.inf, 0
+                return not point.in_tower, torch.inf, 0
             if tap not in inner:
                 return not point.in_tower, tap.layer, -1
             return True, tap.layer, self._rank_in_block(tap) if n_in_block[tap.layer] > 1 else 0
@@ -168,7 +175,7 @@ class Engine:
         if token_ids is None:
             return self.architecture.logits(head(final).float())
         ids = list(token_ids)
-        if type(head) not in (nn.Linear, Linear) or head.weight.is_meta:
+        if not is_plain_linear(head):
             return self.head_logits(final)[:, ids]
         scores = final.float() @ head.weight[ids].to(final.device).float().T
         if head.bias is not None:
@@ -177,12 +184,12 @@ class Engine:
 
     @torch.no_grad()
     def own_logits(self, final: Float[Tensor, "row width"]) -> Float[Tensor, "row token"]:
-        """The model's own forward pass, with its blocks skipped and these states put in."""
-        skipped = self._skipped_blocks(self.architecture.decoder.n_blocks)
+        """The model's own forward pass, with these states put in."""
+        n_blocks = self.architecture.decoder.n_blocks
+        skipped = self._skipped_blocks(n_blocks if self.can_start_at(n_blocks) else 0)
         normed = self._point(FINAL)
-        placeholders = torch.ones(len(final), 1, dtype=torch.int64)
         logits = []
-        with self.root.trace(input_ids=placeholders, use_cache=False):
+        with self.root.trace(**self._placeholders(len(final))):
             _skip(skipped)
             normed.write(final)
             logits.append(self.root.output.logits)
@@ -190,16 +197,39 @@ class Engine:
 
     @torch.no_grad()
     def normed(self, stream: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
-        """The model's final norm, applied to any layer."""
-        norm = self.architecture.final_norm(self.decoder._module)
-        return norm(stream.to(self.twin.device, self.twin.dtype))
+        """All that the model does after its last block, which is mostly a norm, on any layer."""
+        n_blocks = self.architecture.decoder.n_blocks
+        skipped = self._skipped_blocks(n_blocks)
+        last = self._point(Tap("residual", n_blocks))
+        final = self._point(FINAL)
+        rows = []
+        with self.base.trace(**self._placeholders(len(stream))):
+            _skip(skipped)
+            last.write(stream)
+            rows.append(final.read(len(stream)))
+        return rows[0]
 
-    def _envoy(self, part: nn.Module) -> Envoy:
-        return self.root.get(self._paths[part])
+    def _last_mlp(self, points: Sequence[Point], visit: Visit) -> Envoy | None:
+        """That of the last block to run, if few of its rows are wanted and nothing looks inside."""
+        if not self.on_tree or points[-1].tap.site != "residual" or self._has_hooks:
+            return None
+        last = self._depth(points[-1]) - 1
+        is_watched = any(p.tap.layer == last and p.tap.site != "residual" for p in points)
+        if last < visit.start or is_watched or not 0 < len(visit.rows) <= visit.n_tokens // 2:
+            return None
+        block = self._stack("decoder")[last]
+        return block.mlp if hasattr(block._module, "mlp") else None
+
+    def _depth(self, point: Point) -> int:
+        return depth(point.tap.layer, self.architecture.decoder.n_blocks)
+
+    def _placeholders(self, n_lines: int) -> dict[str, object]:
+        ids = torch.ones(n_lines, 1, dtype=torch.int64, device=self.twin.device)
+        return {"input_ids": ids, "use_cache": False}
 
     def _stack(self, name: StackName) -> list[Envoy]:
         if name not in self._blocks:
-            self._blocks[name] = list(self._envoy(self.architecture.blocks(self.twin, name)))
+            self._blocks[name] = list(self._envoys[self.architecture.blocks(self.twin, name)])
         return self._blocks[name]
 
     def _point(self, tap: Tap) -> Point:
@@ -212,11 +242,15 @@ class Engine:
 
     def _locate(self, site: Site, layer: Layer) -> tuple[Envoy, Side]:
         blocks = self._stack(site.stack)
+        if layer == "final" and site.stack == "tower":
+            vision = self.architecture.vision
+            assert vision and vision.tower and vision.tower.norm
+            return self._envoys[self.twin.base_model.get_submodule(vision.tower.norm)], "output"
         if layer == "final":
-            return self.decoder, "output"
+            return self.base if self.architecture.is_encoder else self.decoder, "output"
         if not site.is_stream:
             block = blocks[layer]._module
-            return self._envoy(block.get_submodule(site.path_in(block))), site.side
+            return self._envoys[block.get_submodule(site.path_in(block))], site.side
         return (blocks[-1], "output") if layer == len(blocks) else (blocks[layer], "input")
 
     def _rank_in_block(self, tap: Tap) -> int:
@@ -232,8 +266,8 @@ class Engine:
         return [(block, lengths.get(index, 0)) for index, block in enumerate(blocks)]
 
     def _late_start_matches(self, start: int) -> bool:
-        positions = torch.arange(_N_CHECKED_TOKENS, device=self.twin.device)
-        inputs = {"input_ids": positions[None] + 1, "use_cache": False}
+        inputs, n_tokens = sample_inputs(self.twin, torch.arange(_N_CHECKED_TOKENS)[None] + 1)
+        positions = torch.arange(n_tokens, device=self.twin.device)
         stream = Tap("residual", start)
         visit = Visit(len(positions), [stream, FINAL], positions)
         whole = self.trace(self.base, inputs, visit)
@@ -248,3 +282,15 @@ def _skip(blocks: Sequence[tuple[Envoy, int]]) -> None:
     """Inside a trace: each block returns its input, in a tuple of that length if it is not 0."""
     for block, n_outputs in blocks:
         block.skip((block.input, *[None] * (n_outputs - 1)) if n_outputs else block.input)
+
+
+def _on_wanted_rows(mlp: Envoy, rows: Int64[Tensor, " row"]) -> None:
+    """Inside a trace: the MLP runs on these tokens alone, and gives the others zeros."""
+    whole = mlp.input
+    rows = rows.to(whole.device)
+    mlp.input = whole.index_select(-2, rows)
+    output = mlp.output
+    narrow = output if isinstance(output, Tensor) else output[0]
+    wide = narrow.new_zeros(*narrow.shape[:-2], whole.shape[-2], narrow.shape[-1])
+    wide.index_copy_(-2, rows, narrow)
+    mlp.output = wide if isinstance(output, Tensor) else (wide, *output[1:])

@@ -47,8 +47,11 @@ def checked_engine(model: Model) -> Checked:
     if known and known.state != state:
         watcher.forget()
     check = known.check if known and known.state == state else SelfCheck(module, watcher)
-    is_offloaded = any(tensor.is_meta for tensor in module.parameters())
-    on_tree = state.shares_prefixes and not is_offloaded and not check.tree_fault
+    if any(tensor.is_meta for tensor in module.parameters()):
+        model.tree_fault = "some of its weights are offloaded"
+    elif state.shares_prefixes:
+        model.tree_fault = check.tree_fault
+    on_tree = not model.why_plain
     if not on_tree:
         check.check_plain_path()
     _CHECKED[model] = Checked(Engine(module, watcher, on_tree=on_tree), check, state, hook_ids)

@@ -27,6 +27,13 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """Quantisers put in a class, a kind of tensor or a forward of their own."""
+    if type(module) not in (nn.Linear, Linear) or hasattr(module, "quantization_scheme"):
+        return False
+    return type(module.weight) is nn.Parameter and not module.weight.is_meta
+
+
 def is_patch_embedding(module: nn.Module) -> TypeGuard[nn.Conv2d | nn.Conv3d]:
     if type(module) is not nn.Conv2d and type(module) is not nn.Conv3d:
         return False

@@ -47,8 +47,9 @@ _KNOWN_OPTIONS |= {
 
 
 class Attention:
-    def __init__(self, blocks: nn.ModuleList) -> None:
+    def __init__(self, blocks: nn.ModuleList, window_of: Callable[[int], int | None]) -> None:
         """It takes over in these blocks of a twin."""
+        self._window_of = window_of
         self._visit: Visit | None = None
         for layer, block in enumerate(blocks):
             for part in block.modules():
@@ -76,9 +77,9 @@ class Attention:
         **options: Any,
     ) -> tuple[TokensFirst, _Weights | None]:
         inside: InsideAttention = module.inside
-        window = options.get("sliding_window")
+        window = options.get("sliding_window") or self._window_of(layer)
         if mixer:
-            scoring = _scoring(attention_mask, options)
+            scoring = _scoring(attention_mask, options | {"sliding_window": window})
             output = mixer.attend(layer, _by_token(q), _by_token(k), _by_token(v), scoring)[None]
         else:
             output, _ = inside.stock(module, q, k, v, attention_mask, **options)
@@ -88,7 +89,8 @@ class Attention:
             return output, None
 
         keys, values = map(_by_token, (k, v))
-        positions_for = partial(_positions_in_batch, attention_mask, k.shape[2])
+        is_causal = options.get("is_causal") or getattr(module, "is_causal", True)
+        positions_for = partial(_positions_in_batch, attention_mask, is_causal, k.shape[2])
         if mixer:
             keys, values = mixer.all_keys(layer, keys, values)
             positions_for = partial(mixer.key_positions, window=window)
@@ -187,11 +189,11 @@ def _by_token(x: HeadsFirst) -> Heads:
 
 
 def _positions_in_batch(
-    mask: Float[Tensor, "batch 1 query key"] | None, length: int, rows: _Rows
+    mask: Float[Tensor, "batch 1 query key"] | None, is_causal: bool, length: int, rows: _Rows
 ) -> KeyPositions:
-    """On the plain path. Without a mask, attention is causal."""
+    """On the plain path. `is_causal` counts only where there is no mask."""
     line, query = np.divmod(rows, length)
     if mask is None:
-        return in_batch(np.arange(length) <= query[:, None], line)
+        return in_batch((np.arange(length) <= query[:, None]) | (not is_causal), line)
     of_rows = mask[line % len(mask), 0, query, :length].cpu()
     return in_batch((of_rows if mask.dtype == torch.bool else of_rows == 0).numpy(), line)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Prompt
 from interp.layers import Tap
+from interp.models.encoders import pixel_inputs
 from interp.tracing.engine import Engine
 from interp.tracing.packing import Stretch, pass_edits, tower_edits
 from interp.tracing.requests import Request
@@ -40,9 +42,13 @@ def plain_batches(
     waiting = sorted(range(len(requests)), key=lambda index: -lengths[index])
     while waiting:
         width = lengths[waiting[0]]
-        n_prompts = max(max_tokens // width, 1) if engine.architecture.can_pad else 1
-        indices = waiting[:n_prompts]
-        waiting = waiting[n_prompts:]
+        indices = waiting[: max(max_tokens // width, 1)]
+        if not engine.architecture.reads_text:
+            shapes = [requests[index].prompt.layouts[0].pixel_shape for index in indices]
+            indices = indices[: len(list(takewhile(shapes[0].__eq__, shapes)))]
+        elif not engine.architecture.can_pad:
+            indices = indices[:1]
+        waiting = waiting[len(indices) :]
         batch = [requests[index] for index in indices]
         stretches = [
             Stretch(request, 0, len(request.prompt.ids), offset=row * width)
@@ -58,7 +64,8 @@ def plain_batches(
         if start:
             visit = replace(visit, start=start, resume=_padded_streams(batch, width))
         inputs = model_inputs(encoder, [request.prompt for request in batch])
-        yield Batch(indices, {**inputs, "use_cache": False}, visit)
+        no_cache = {} if engine.architecture.is_encoder else {"use_cache": False}
+        yield Batch(indices, inputs | no_cache, visit)
 
 
 def _padded_streams(batch: Sequence[Request], width: int) -> Float[Tensor, "token width"]:
@@ -70,20 +77,28 @@ def _padded_streams(batch: Sequence[Request], width: int) -> Float[Tensor, "toke
     return torch.cat(streams)
 
 
-def model_inputs(encoder: Encoder, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
-    """What the processor would give the model. A prompt with an image comes alone."""
+def model_inputs(encoder: Encoder, prompts: Sequence[Prompt]) -> dict[str, object]:
+    """What the processor would give the model. Text with an image comes alone."""
+    model = encoder.model
+    if not model.architecture.reads_text:
+        pixels = [encoder.pixels(prompt.pictures[0].open())["pixel_values"] for prompt in prompts]
+        return pixel_inputs(model.config, torch.cat(pixels).to(model.dtype))
     sequences = [torch.from_numpy(prompt.ids) for prompt in prompts]
     masks = [torch.ones_like(ids) for ids in sequences]
-    inputs = {
+    inputs: dict[str, object] = {
         "input_ids": pad_sequence(sequences, batch_first=True),
         "attention_mask": pad_sequence(masks, batch_first=True),
     }
     prompt = prompts[0]
+    if model.architecture.is_prefix_model:
+        is_causal = torch.arange(len(prompt.ids)) >= prompt.n_bidirectional
+        inputs["token_type_ids"] = is_causal[None].long()
     if prompt.pictures:
         processed = encoder.process(prompt.example, prompt.text, prompt.pictures)
-        for name, value in processed.to(encoder.model.dtype).items():
-            if name.endswith("token_type_ids"):
+        for name, value in processed.to(model.dtype).items():
+            if name.endswith("token_type_ids") and name not in inputs:
                 n_after = len(prompt.ids) - prompt.bos_shift - value.shape[-1]
                 value = F.pad(value, (prompt.bos_shift, n_after))
-            inputs.setdefault(name, value)
+            if name != "labels":
+                inputs.setdefault(name, value)
     return inputs

@@ -92,6 +92,8 @@ def token_keys(architecture: Architecture, request: Request) -> Int64[np.ndarray
             # Where an image's tokens see each other, an edit to one changes them all.
             if edited := np.intersect1d(placed.positions, visual).tolist():
                 _mix(keys, visual[:1], digest(placed.edit.effect, edited))
+    if prompt.n_bidirectional:  # the first token depends on all those
+        _mix(keys, np.array([0]), digest(keys[: prompt.n_bidirectional].tobytes()))
     return keys[: n_needed(architecture, request)].view(np.int64)
 
 

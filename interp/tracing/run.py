@@ -97,6 +97,7 @@ class Runner:
         self, final: Float[Tensor, "row width"], token_ids: Sequence[int] | None = None
     ) -> Float[Tensor, "row token"]:
         """The model's own logits from normed states, for all tokens or for a few."""
+        self.encoder.model.check_vocabulary()
         if self._check.head_is_exact:
             return self.engine.head_logits(final, token_ids)
         if final.requires_grad:
@@ -111,6 +112,16 @@ class Runner:
             )
         logits = self._check.plain.own_logits(final)
         return logits if token_ids is None else logits[:, list(token_ids)]
+
+    def normed(self, stream: Float[Tensor, "row width"]) -> Float[Tensor, "row width"]:
+        """Any layer of the stream, as the vocabulary head would get it if it were the last."""
+        self.encoder.model.check_vocabulary()
+        if not self._check.final_follows_from_the_stream:
+            raise InputError(
+                f"The last state of {self.encoder.model.name} does not follow from its stream "
+                "alone, so no other layer can be read as if it were the last."
+            )
+        return self._check.plain.normed(stream)
 
     def blocks_run(self, tap: Tap, *, start: int) -> range:
         """The blocks that a run from `start` to this layer of the stream goes through."""

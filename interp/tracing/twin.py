@@ -13,7 +13,14 @@ from interp.models.architecture import Architecture
 from interp.models.copies import copy_of, device_hooks, shared_hooks
 from interp.models.inner_values import INNER_ATTENTION, expose_inner_values
 from interp.tracing.deltanet import DeltaNet
-from interp.tracing.kernels import Linear, PatchEmbedding, Scoring, attention, is_patch_embedding
+from interp.tracing.kernels import (
+    Linear,
+    PatchEmbedding,
+    Scoring,
+    attention,
+    is_patch_embedding,
+    is_plain_linear,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -38,6 +45,10 @@ def make_twin(
     return twin
 
 
+def holder_of(part: nn.Module, twin: nn.Module) -> nn.Module:
+    return next(parent for parent, _, child in _children(twin) if child is part)
+
+
 def _children(twin: nn.Module) -> list[tuple[nn.Module, str, nn.Module]]:
     """Every (parent, name, child)."""
     return [(parent, *named) for parent in twin.modules() for named in parent.named_children()]
@@ -45,7 +56,7 @@ def _children(twin: nn.Module) -> list[tuple[nn.Module, str, nn.Module]]:
 
 def _use_mixer(twin: PreTrainedModel) -> None:
     # Under a name that has no function for masks, the decoder makes none.
-    twin.get_decoder().config._attn_implementation = INNER_ATTENTION
+    getattr(twin.get_decoder(), "config", twin.config)._attn_implementation = INNER_ATTENTION
     for parent, name, child in _children(twin):
         if type(child).__name__ in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"):
             setattr(parent, name, DeltaNet(child))
@@ -55,7 +66,7 @@ def _use_fast_products(twin: nn.Module, *, patches: bool) -> None:
     for parent, name, child in _children(twin):
         if patches and is_patch_embedding(child):
             setattr(parent, name, PatchEmbedding(child))
-        elif type(child) is nn.Linear and child.weight.is_cpu:
+        elif is_plain_linear(child) and child.weight.is_cpu:
             child.__class__ = Linear
         elif type(child) is NewGELUActivation and not shared_hooks(child):  # it takes eight steps
             setattr(parent, name, nn.GELU(approximate="tanh"))

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -77,8 +79,11 @@ class Tower:
         features = {v.digest: self._recent[v.digest] for v in wanted if v.digest in self._recent}
         missing = list({v.digest: v for v in wanted if v.digest not in features}.values())
         unedited = [view for view in missing if not view.edits]
-        starts = range(0, len(unedited), self.n_views_at_once)
-        batches = [unedited[start : start + self.n_views_at_once] for start in starts]
+        batches = []
+        for _, run in groupby(unedited, lambda view: view.inputs["pixel_values"].shape[1:]):
+            alike = list(run)
+            starts = range(0, len(alike), self.n_views_at_once)
+            batches += [alike[start : start + self.n_views_at_once] for start in starts]
         for batch in [*batches, *([view] for view in missing if view.edits)]:
             for view, computed in zip(batch, self._encode(batch), strict=True):
                 features[view.digest] = computed
@@ -149,7 +154,9 @@ class Tower:
     ) -> Activations:
         engine = self._engine
         visit = Visit(n_patches, taps, rows.to(engine.twin.device), prepared.edits)
-        method = engine.twin.base_model.get_image_features
+        family = engine.architecture.vision
+        assert family and family.tower
+        method = attrgetter(family.tower.entry)(engine.twin.base_model)
         return engine.trace(engine.base, self._batch([prepared]), visit, method)
 
     def _batch(self, views: Sequence[_Prepared]) -> TowerInputs:

@@ -58,7 +58,7 @@ def test_every_branching_decoder_is_tested(tiny):
 
 
 def test_an_unknown_vision_model_captures_and_says_that_its_geometry_is_unknown(tiny):
-    model, examples = tiny("qwen2_vl"), image_examples()
+    model, examples = tiny("vipllava"), image_examples()
     with pytest.warns(match="geometry of .* is unknown"):
         cache = interp.capture(model, examples)
     assert_matches_plain(model, examples, cache)
@@ -92,7 +92,7 @@ def test_real_smollm_matches_transformer_lens(smollm):
     assert error(got["resid_post", -1], expected["resid_post", 29]) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "gpt2", "qwen3_5_text", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "gpt2", "qwen3_5_text", "stablelm"])
 def test_attention_and_mlp_add_up_to_the_next_layer(tiny, family):
     sites = ("residual", "attention", "mlp")
     cache = interp.capture(tiny(family), text_examples(), tokens="all", site=sites)

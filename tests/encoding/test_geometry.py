@@ -10,7 +10,7 @@ from PIL import Image
 
 import interp
 from interp.encoding.encoder import Encoder
-from interp.encoding.rows import patch_rows
+from interp.encoding.patches import patch_rows
 from interp.geometry import area_weights, grid_boxes
 from interp.images import image_size, open_image
 from tests.checkpoints import VISION_FAMILIES

@@ -27,7 +27,7 @@ def plain_reply(model, example, n_tokens, stop, **options):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2", "gpt2", "mistral", "gemma2", "qwen2_vl", *VISION_FAMILIES]
+    "family", ["qwen2", "gpt2", "mistral", "stablelm", "vipllava", *VISION_FAMILIES]
 )
 def test_batched_replies_equal_one_at_a_time(tiny, family, monkeypatch):
     model = tiny(family)
@@ -53,7 +53,7 @@ def test_real_replies_match_and_end_with_the_turn(smollm):
     assert "Paris" in replied[1].reply.text and replied[1].reply.finished
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen2", "stablelm"])
 def test_a_checkpoints_repetition_penalty_is_ignored(tiny, checkpoint, family):
     model = interp.load_model(checkpoint(family))
     model.loaded().generation_config.repetition_penalty = 5.0
@@ -82,7 +82,7 @@ def test_a_reply_is_replayed_and_probed_token_by_token(tiny):
     assert head.outputs(cache).shape == (sum(len(e.reply.token_ids) for e in replied), 2)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma2", "bloom", "opt", "qwen2_vl"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "stablelm", "bloom", "opt", "vipllava"])
 def test_steering_acts_at_every_step(tiny, family):
     model = tiny(family)
     example = image_examples()[0] if model.sees else text_examples()[0]

@@ -27,7 +27,7 @@ from tests.reference import (
 
 ANSWERS = ["rain", "rainbow", "r", " snow and hail", [40, 41]]
 VECTOR = torch.randn(64, generator=torch.Generator().manual_seed(0))
-FAMILIES = [*TEXT_FAMILIES, *UNSHARED_FAMILIES, *VISION_FAMILIES, "qwen2_vl"]
+FAMILIES = [*TEXT_FAMILIES, *UNSHARED_FAMILIES, *VISION_FAMILIES, "vipllava"]
 
 
 def assert_answers_match(model, examples, table, **edit):
@@ -104,7 +104,7 @@ def test_a_prefill_is_continued(smollm):
     )
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "stablelm"])
 @pytest.mark.parametrize("tokens", ["all", "last", "response"])
 def test_edits_act_on_answers_as_on_replies(tiny, family, tokens):
     model = tiny(family)

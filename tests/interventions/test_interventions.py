@@ -17,7 +17,7 @@ from tests.reference import error, image_examples, noise, plain_inputs, plain_la
 VECTOR = torch.randn(64, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "qwen3_vl", "gemma3", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "qwen3_vl", "gemma3", "stablelm"])
 def test_edits_match_plain_hooks_and_touch_no_other_example(tiny, family):
     model = tiny(family)
     first = image_examples()[0] if model.sees else text_examples()[0]
@@ -166,7 +166,7 @@ def test_after_leace_a_fresh_probe_is_at_chance(tiny):
     torch.testing.assert_close(interp.mean_difference(cache, "side", 1, 0, layer=2), expected)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gpt2", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gpt2", "stablelm"])
 def test_the_lens_at_the_last_layer_is_the_models_own_prediction(tiny, family):
     model, example = tiny(family), text_examples()[0]
     lens, expected = (

@@ -30,7 +30,7 @@ ROWS = [
         ("qwen2", "response"),
         ("qwen3_5", "all"),
         ("qwen3_vl", "last"),
-        ("gemma2", "response"),
+        ("stablelm", "response"),
     ],
 )
 def test_a_sweep_matches_plain_hooks(tiny, family, tokens):

@@ -52,7 +52,7 @@ def effect(model, example, edit):
     return difference(model, example, edit) - difference(model, example)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "mistral", "qwen3_5_text", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "qwen3_5_text", "stablelm"])
 @pytest.mark.parametrize("site", ["heads", "mlp", "values"])
 def test_mean_effects_and_intervals_are_those_of_single_edits(tiny, family, site, monkeypatch):
     monkeypatch.setattr(run, "CPU_TOKENS", 220)
@@ -221,7 +221,7 @@ def test_knockout_is_block_attention_from_each_layer_on(tiny, family):
     assert got == pytest.approx(effect(model, examples[0], edit), abs=1e-5) and by_head.figure.axes
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text", "stablelm", "gpt2"])
 @pytest.mark.parametrize("metric", ["logit_difference", "logprob"])
 def test_an_estimate_is_the_slope_of_the_effect_and_checked_rows_are_exact(tiny, family, metric):
     model = tiny(family)

@@ -113,7 +113,7 @@ def task(n, with_images):
     return examples
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "qwen3_vl", "gemma3", "gemma2", "bloom"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "qwen3_vl", "gemma3", "stablelm", "bloom"])
 def test_live_answers_equal_the_cached_readout_alone_or_in_a_batch(tiny, family):
     model, examples = tiny(family), task(60, tiny(family).sees)
     cache = interp.capture(model, examples, tokens="last", layers=[1, 2, "final"])

@@ -43,7 +43,7 @@ def eager_patterns(model, example):
     return [weights[0].transpose(0, 1).cpu() for weights in output.attentions]
 
 
-@pytest.mark.parametrize("family", [*TEXT_FAMILIES, *VISION_FAMILIES, "gemma2", "opt"])
+@pytest.mark.parametrize("family", [*TEXT_FAMILIES, *VISION_FAMILIES, "stablelm"])
 def test_patterns_are_those_of_eager_attention(tiny, eager, family, monkeypatch):
     monkeypatch.setattr(run, "CPU_TOKENS", 200)
     monkeypatch.setattr(patterns, "_WEIGHTS_AT_ONCE", 2**16)

@@ -88,7 +88,7 @@ def test_blocks_that_pass_on_more_than_the_stream_are_not_skipped(checkpoint):
         def forward(self, x):
             return x + vars(self.keeps).pop("kept", 0)
 
-    model = interp.load_model(checkpoint("gemma2"))
+    model = interp.load_model(checkpoint("stablelm"))
     first, _, third, _ = plain_blocks(model)
     first.mlp.act_fn = Keeps()
     third.mlp.act_fn = Adds(first.mlp.act_fn)
@@ -98,7 +98,7 @@ def test_blocks_that_pass_on_more_than_the_stream_are_not_skipped(checkpoint):
         assert ran == blocks and error(rows, plain_layers(model, example)[0]["final"]) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen2", "stablelm"])
 def test_the_rows_of_a_pass_keep_none_of_its_batch_alive(tiny, family):
     model = tiny(family)
     encoder = Encoder(model)
