@@ -155,6 +155,13 @@ class Encoder:
     def _render(self, example: Example) -> _Rendered:
         model = self.model
         with about(example.title):
+            if model.architecture.is_prefix_model and (
+                example.token_ids or example.bos is not None
+            ):
+                raise InputError(
+                    f"{model.name} reads its question both ways, after a BOS token in a place of "
+                    "its own. Give it text, without token_ids or bos."
+                )
             if example.token_ids is not None and model.architecture.reads_text:
                 self.check_token_ids(example.token_ids)
                 return _Rendered(example, model.tokenizer.decode(example.token_ids), [], [])
@@ -231,7 +238,7 @@ class Encoder:
 
     def _n_bidirectional(self, rendered: _Rendered, n_tokens: int) -> int:
         architecture = self.model.architecture
-        if not architecture.is_prefix_model or rendered.example.token_ids is not None:
+        if not architecture.is_prefix_model:
             return n_tokens if architecture.looks_both_ways else 0
         prefix = bidirectional_prefix(self.model, Conversation.of(rendered.example, ""))
         return len(self._tokenize(self._expand(prefix, rendered.layouts), special=False).input_ids)

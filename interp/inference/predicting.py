@@ -136,7 +136,7 @@ class Predictor:
             examples,
             chat=rendering.chat is not False,
             thinking=bool(rendering.thinking),
-            bos=rendering.bos,
+            bos=None if self.model.architecture.is_prefix_model else rendering.bos,
             date=rendering.date,
             prefill=rendering.prefill or None,
         )

@@ -110,7 +110,9 @@ def _without_unread_places(
         places = {
             place: keys
             for place, keys in case.places.items()
-            if (_blocked_queries(case, place, queries, query is None) >= keys[0]).any()
+            if (
+                _blocked_queries(case, place, queries, query is None) >= _first_reader(case, keys)
+            ).any()
         }
         kept.append(replace(case, places=places))
     read = {place for case in kept for place in case.places}
@@ -128,7 +130,14 @@ def _blocked_queries(
 ) -> Positions:
     if not is_after_place:
         return queries
-    return np.setdiff1d(queries[queries > case.places[place.controlled][0]], case.places[place])
+    keys = case.places[place.controlled]
+    return np.setdiff1d(
+        queries[queries >= _first_reader(case, keys)], [keys[0], *case.places[place]]
+    )
+
+
+def _first_reader(case: Case, keys: Positions) -> int:
+    return 0 if keys[0] < case.prompt.n_bidirectional else int(keys[0])
 
 
 def _queries(encoder: Encoder, case: Case, query: Tokens | None) -> Positions:

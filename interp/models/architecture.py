@@ -223,7 +223,7 @@ def architecture_of(config: PreTrainedConfig, watcher: Watcher) -> Architecture:
         n_image_blocks=max(len(getattr(tower, "deepstack_visual_indexes", None) or ()), 1),
         why_plain=why_plain
         or _why_plain(text, block_kinds, lacks_geometry=sees and vision is None),
-        can_pad=not (sees or depends_on_length or is_batched),
+        can_pad=not (tower is not None or depends_on_length or is_batched),
         watcher=watcher,
     )
 

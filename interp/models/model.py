@@ -144,10 +144,16 @@ class Model:
 
     def _load_processor(self, recipe: Recipe) -> Processor:
         """An adapter may bring a tokenizer, with a chat template of its own."""
-        if self.adapter is None:
-            return load_processor(recipe.name, self.config, self.architecture, **recipe.hub)
-        source = recipe if self.adapter.has_tokenizer and not self.sees else self._checkpoint
-        return load_processor(source.name, self.config, self.architecture, **source.hub)
+        source = self._checkpoint if self.adapter else recipe
+        if not (self.adapter and self.adapter.has_tokenizer):
+            return load_processor(source.name, self.config, self.architecture, **source.hub)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(recipe.name, **recipe.hub)
+        if not self.sees:
+            return tokenizer
+        processor = load_processor(source.name, self.config, self.architecture, **source.hub)
+        processor.tokenizer = tokenizer
+        processor.chat_template = tokenizer.chat_template or processor.chat_template
+        return processor
 
     def __repr__(self) -> str:
         return (

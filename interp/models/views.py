@@ -34,6 +34,8 @@ class View:
     """Each row is followed by a token that has the image's id, but shows none of it."""
     tiles: tuple[Box, ...] = ()
     """If the tower sees it in pieces."""
+    seen: float = 1
+    """The share of a tile's side that whole patches cover. The rest reaches no token."""
     n_padding: int = 0
     """Patches that fill up the tower's sequence."""
 
@@ -43,7 +45,16 @@ class View:
 
     @property
     def token_boxes(self) -> Boxes:
-        return grid_boxes(self.n_rows, self.n_columns, box=self.box)
+        return self.as_seen(grid_boxes(self.n_rows, self.n_columns, box=self.box))
+
+    def as_seen(self, boxes: Boxes) -> Boxes:
+        """From boxes that are spread evenly over its tiles."""
+        if self.seen == 1:
+            return boxes
+        tiles = torch.tensor(self.tiles or [self.box]).to(boxes)
+        nearest = torch.cdist(boxes[:, :2] + boxes[:, 2:], tiles[:, :2] + tiles[:, 2:]).argmin(1)
+        corners = tiles[nearest, :2].repeat(1, 2)
+        return corners + (boxes - corners) * self.seen
 
     @property
     def shows_image(self) -> list[bool]:
@@ -149,9 +160,10 @@ def anyres_views(processor: ProcessorMixin, pixels: BatchFeature, image: Image.I
     if (excess := sqrt(n_rows * n_columns / (float(most_tiles) * side**2))) > 1.1:
         n_rows, n_columns = int(n_rows // excess), int(n_columns // excess)
     tiles = _tile_boxes(n_tile_rows, n_tile_columns, on_canvas)
+    seen = 1 - int(tile[0]) % side / int(tile[0])
     return [
-        View((0, 0, *image.size), side, side, thumbnail=True),
-        View(box, n_rows, n_columns, row_ends=True, tiles=tiles),
+        View((0, 0, *image.size), side, side, thumbnail=True, seen=seen),
+        View(box, n_rows, n_columns, row_ends=True, tiles=tiles, seen=seen),
     ]
 
 
@@ -200,7 +212,7 @@ def fixed_patches(config: PreTrainedConfig, view: View) -> Boxes:
     tower = config.vision_config
     side = int(torch.tensor(tower.image_size).max() // torch.tensor(tower.patch_size).max())
     class_token = _no_boxes(1 if tower.model_type in _WITH_CLASS_TOKEN else 0)
-    grids = [grid_boxes(side, side, box=box) for box in view.tiles or [view.box]]
+    grids = [view.as_seen(grid_boxes(side, side, box=box)) for box in view.tiles or [view.box]]
     return torch.cat([part for grid in grids for part in (class_token, grid)])
 
 

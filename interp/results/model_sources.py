@@ -17,7 +17,8 @@ def model_source(model: Model) -> Source:
     name = f"{model.name} with random weights" if is_random else model.name
     # A snapshot of the hub never changes. A folder of the user's may.
     is_local = model.recipe.revision is None and not is_random and model.reloadable
-    path = str(model.folder.resolve()) if is_local and model.folder else None
+    is_whole = not (model.adapter or model.recipe.tower)
+    path = str(model.folder.resolve()) if is_local and is_whole and model.folder else None
     return Source("model", f"{name} (weights {weights:.8})", weights, path)
 
 

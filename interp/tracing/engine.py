@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int64
 from nnsight import Envoy, NNsight
 from torch import Tensor, nn
@@ -160,6 +162,21 @@ class Engine:
             self._can_start[start] = self._late_start_matches(start)
         return self._can_start[start]
 
+    @cached_property
+    def can_pad(self) -> bool:
+        """Some encoders mix their tokens without regard to the mask, so those are tried first."""
+        architecture = self.architecture
+        if not (architecture.can_pad and architecture.is_encoder and architecture.reads_text):
+            return architecture.can_pad
+        ids = torch.arange(_N_CHECKED_TOKENS, device=self.twin.device)[None] + 11
+        padded = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        padded = {name: F.pad(value, (0, _N_CHECKED_TOKENS)) for name, value in padded.items()}
+        rows = torch.arange(_N_CHECKED_TOKENS, device=ids.device)
+        alone = self.trace(self.base, {"input_ids": ids}, Visit(len(rows), [FINAL], rows))[FINAL]
+        among = self.trace(self.base, padded, Visit(2 * len(rows), [FINAL], rows))[FINAL]
+        tolerance = max(1e-5, 4 * torch.finfo(self._dtype).eps)
+        return bool((among - alone).float().norm() <= tolerance * alone.float().norm())
+
     def head_logits(
         self, final: Float[Tensor, "row width"], token_ids: Sequence[int] | None = None
     ) -> Float[Tensor, "row token"]:
@@ -251,7 +268,10 @@ class Engine:
         if not site.is_stream:
             block = blocks[layer]._module
             return self._envoys[block.get_submodule(site.path_in(block))], site.side
-        return (blocks[-1], "output") if layer == len(blocks) else (blocks[layer], "input")
+        # A decoder may take the output of one of the tower's blocks, and has to see an edit to it.
+        if layer == len(blocks) or (layer and site.stack == "tower"):
+            return blocks[layer - 1], "output"
+        return blocks[layer], "input"
 
     def _rank_in_block(self, tap: Tap) -> int:
         site = self.architecture.site(tap.site)

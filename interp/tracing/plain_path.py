@@ -43,11 +43,11 @@ def plain_batches(
     while waiting:
         width = lengths[waiting[0]]
         indices = waiting[: max(max_tokens // width, 1)]
-        if not engine.architecture.reads_text:
+        if not engine.can_pad:
+            indices = indices[:1]
+        elif not engine.architecture.reads_text:
             shapes = [requests[index].prompt.layouts[0].pixel_shape for index in indices]
             indices = indices[: len(list(takewhile(shapes[0].__eq__, shapes)))]
-        elif not engine.architecture.can_pad:
-            indices = indices[:1]
         waiting = waiting[len(indices) :]
         batch = [requests[index] for index in indices]
         stretches = [

@@ -3,6 +3,7 @@
 After a change here or in transformers, `python -m tests.conformance` writes the lists anew.
 """
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from tests import checkpoints
 from tests.conformance import listing
 from tests.conformance.building import TYPES, build
 from tests.conformance.checking import outcome
+from tests.reference import error, plain_layers
 
 TABLE = listing.read_table()
 
@@ -44,3 +46,23 @@ def test_a_model_prints_its_path_and_why(monkeypatch):
     assert "plain path, since the prefix tree fails on it: its attention takes softcap" in printed(
         "gemma2"
     )
+
+
+def test_real_pythia_is_as_exact_as_its_own_pass():
+    """Its attention scores are so large that float32 itself is off by more than 1e-4."""
+    single = interp.load_model("EleutherAI/pythia-70m", dtype="float32")
+    double = interp.load_model(copy.deepcopy(single.loaded()).double())
+    examples = interp.read_examples([f"The capital of {name} is" for name in ("France", "Peru")])
+    truth = [plain_layers(double, example)[0] for example in examples]
+
+    def worst(layers_of):
+        pairs = zip(map(layers_of, examples), truth, strict=True)
+        return max(error(got[k].float(), exact[k]) for got, exact in pairs for k in exact)
+
+    def captured(model):
+        cache = interp.capture(model, examples, tokens="all")
+        return worst(lambda example: {k: cache.read(example.id, k) for k in cache.layers})
+
+    own = worst(lambda example: plain_layers(single, example)[0])
+    assert captured(single) < 2 * own and captured(double) < 1e-4
+    assert single.why_plain is None

@@ -42,6 +42,20 @@ def test_an_adapter_alone_is_loaded_onto_the_model_that_it_names(checkpoint, tin
     ids = [m.weights_id() for m in (model, interp.load_model(second), tiny("llama"))]
     assert len(set(ids)) == 3 and interp.load_model(first).weights_id() == ids[0]
     assert model.why_plain is None
+    interp.capture(model, EXAMPLES, out=tmp_path / "run")
+    interp.lens_analysis(model, EXAMPLES[0]).save(tmp_path / "run/lens")
+    assert "has changed since" not in interp.make_report(tmp_path / "run").html
+
+
+def test_an_adapter_of_a_vision_model_brings_its_own_template(checkpoint, tmp_path):
+    base = checkpoint("llava")
+    module = tf.AutoModelForImageTextToText.from_pretrained(base)
+    get_peft_model(module, LoraConfig(r=2, target_modules=["up_proj"])).save_pretrained(tmp_path)
+    tokenizer = tf.AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template += "Mine:"
+    tokenizer.save_pretrained(tmp_path)
+    table = interp.capture(interp.load_model(tmp_path), ["Hi"], tokens="-5:").table()
+    assert "".join(table["token_text"]) == "Mine:"
 
 
 def test_an_adapter_that_does_not_fit_is_never_left_out(checkpoint, tmp_path):

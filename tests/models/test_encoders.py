@@ -27,6 +27,8 @@ MODELS = {
     "electra": (TEXT, None),
     "mpnet": (TEXT | {"pad_token_id": 1}, None),
     "deberta-v2": (TEXT, None),
+    "convbert": (TEXT | {"embedding_size": 32}, None),
+    "nystromformer": (TEXT, None),
     "distilbert": ({**TEXT, "hidden_dim": 64}, None),
     "modernbert": ({**TEXT, "local_attention": 8}, None),
     "vit": (IMAGE, tf.ViTImageProcessorPil(**SQUARE)),
@@ -102,6 +104,8 @@ def test_layers_heads_and_patterns_equal_plain_transformers(encoder, name):
     model = encoder(name)
     examples = examples_for(model)
     assert_layers_match(model, examples)
+    if name in ("convbert", "nystromformer"):  # padding would change their rows
+        return
     cache = interp.capture(model, examples, site=["heads", "neurons"], layers=1)
     assert cache.at("heads").shape_at(1) == (2, 16)
     if name in ("mpnet", "deberta-v2"):

@@ -123,3 +123,36 @@ def test_real_smolvlm2_equals_plain_transformers():
     layers, _ = plain_layers(model, example)
     assert max(error(cache.read("a", k), rows) for k, rows in layers.items()) < 1e-4
     assert model.why_plain is None and cache.table()["x0"].notna().sum() == 64
+
+
+@pytest.mark.parametrize(("family", "layer"), [("llava", 1), ("llava_next", 1), ("qwen3_vl", 1)])
+def test_an_edit_in_the_tower_reaches_every_feature_that_is_taken_from_it(tiny, family, layer):
+    examples = [interp.Example(n, "Hi", image=noise(112, 112, n)) for n in range(2)]
+    edit = interp.edits.ablate(layer=layer, site="vision")
+    edited, unedited = (
+        interp.capture(tiny(family), examples, tokens="last", layers="final", edits=edits)
+        for edits in (edit, None)
+    )
+    assert error(*edited.vectors("final")) < 1e-5 < error(*unedited.vectors("final"))
+
+
+def test_pixels_that_fill_no_patch_lie_in_no_box(checkpoint):
+    """As in the real OneVision, whose 27 patches of 14 leave out 6 of a tile's 384 pixels."""
+    options = {"size": {"height": 58, "width": 58}, "image_grid_pinpoints": [[58, 116]]}
+    model = interp.load_model(checkpoint("llava_onevision"), processor_options=options)
+    (layout,) = Encoder(model).encode(interp.Example("a", "Hi", image=noise(116, 58))).layouts
+    assert layout.boxes[16:24, 2].tolist() == pytest.approx([14, 28, 42, 56, 72, 86, 100, 114])
+
+
+def test_knockout_in_paligemma_blocks_the_earlier_text_too(tiny):
+    model = tiny("paligemma")
+    example = interp.Example("a", "Is it red", image=noise(90, 90), spans={"colour": "red"})
+    edit = interp.edits.block_attention(query=[*range(36, 43), 46], key="colour", layers=0)
+    after, before = (
+        interp.answer_logprobs(model, [example], [[64], [65]], edits=edits)["logprob"].diff()[1]
+        for edits in (edit, None)
+    )
+    table = interp.knockout_sweep(model, example, [[64], [65]], over=["colour"], layers=0).table
+    assert table["effect"][0] == pytest.approx(before - after, abs=1e-4)
+    with pytest.raises(interp.InputError, match="without token_ids or bos"):
+        interp.capture(model, [interp.Example("a", "Hi", bos=True)])
