@@ -25,7 +25,7 @@ class ModelOptions:
     revision: str | None = None
     """The hub branch, tag or commit."""
     processor_options: str | None = None
-    """Settings of the image processor as JSON, such as '{"do_center_crop": false}'."""
+    """Settings of the image processor as JSON, such as '{"do_image_splitting": false}'."""
     max_image_tokens: int | None = None
     """Shrink larger images to at most this many visual tokens."""
     tower: Literal["vision", "text"] | None = None

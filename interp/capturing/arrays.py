@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
@@ -79,14 +80,12 @@ def cache_from_arrays(
     """
     given = read_examples(examples)
     layers = _layers(arrays)
-    for layer in layers:
-        if (n_given := len(arrays[layer])) != len(given):  # type: ignore[arg-type]
-            raise InputError(f"Layer {layer} has {n_given:,} items for {len(given):,} examples.")
+    items = {layer: _by_example(arrays[layer], layer, len(given)) for layer in layers}
     pictures = Pictures()
     entries: list[_Entry] = []
     for number, example in enumerate(given):
         with about(example.title):
-            values = {k: _as_rows(arrays[k][number], k, rows) for k in layers}  # type: ignore[index]
+            values = {k: _as_rows(items[k][number], k, rows) for k in layers}
             entries.append(_entry(example, values, rows, pictures, like=entries[:1]))
 
     folder = Path(tempfile.mkdtemp(prefix="interp-") if out is None else out)
@@ -108,11 +107,26 @@ def _layers(arrays: Mapping[Layer, object]) -> list[Layer]:
     return by_depth(k if k == "final" else int(k) for k in arrays)
 
 
+def _by_example(given: Any, layer: Layer, n_examples: int) -> Any:
+    """Indexed by position, which pandas is not."""
+    items = given.to_numpy() if isinstance(given, pd.DataFrame | pd.Series) else given
+    is_dense = not getattr(items, "is_sparse", False)
+    if not (is_dense and isinstance(items, np.ndarray | Tensor | list | tuple)):
+        raise InputError(
+            f"Layer {layer} takes a dense array or a list, not a {type(given).__name__}."
+        )
+    if (n_items := len(items) if getattr(items, "ndim", 1) else 0) != n_examples:
+        raise InputError(f"Layer {layer} has {n_items:,} items for {n_examples:,} examples.")
+    return items
+
+
 def _as_rows(given: ArrayLike, layer: Layer, rows: Rows) -> _Values:
     try:
         tensor = given if isinstance(given, Tensor) else torch.tensor(np.asarray(given))
     except (TypeError, ValueError):
         raise InputError(f"At layer {layer} it has no array of numbers.") from None
+    if tensor.is_complex():
+        raise InputError(f"At layer {layer} its values are complex.")
     if tensor.ndim != (1 if rows == "examples" else 2) or not tensor.numel():
         raise InputError(
             f"At layer {layer} it has the shape {list(tensor.shape)}. rows='examples' takes "
@@ -132,6 +146,8 @@ def _entry(
     like: Sequence[_Entry],
 ) -> _Entry:
     """Its widths have to be `like` those of the first."""
+    if example.token_labels:
+        raise InputError("Its token_labels need a tokenizer to be placed. Leave them out.")
     prompt = Prompt(example, "", np.empty(0, np.int64), [*map(pictures.get, example.images)])
     info = RowInfo.blank(len(next(iter(values.values()))))
     if rows == "tokens":

@@ -22,6 +22,7 @@ from interp.errors import InputError, about, first_line
 from interp.examples import Example
 from interp.models.encoders import PADDED_ENCODERS
 from interp.models.model import Model
+from interp.models.views import check_fixed_size, fixed_patches
 
 if TYPE_CHECKING:
     from transformers import BatchEncoding, BatchFeature
@@ -192,6 +193,8 @@ class Encoder:
         architecture = self.model.architecture
         if not architecture.reads_text and n_images != 1:
             raise InputError(f"It has {n_images} images, but {self.model.name} reads exactly one.")
+        if not n_images and getattr(architecture.decoder.config, "cross_attention_layers", None):
+            raise InputError(f"Without an image {self.model.name} skips some blocks. Give it one.")
         if n_images > 1 and architecture.vision and architecture.vision.takes_one_image:
             raise InputError(
                 f"{self.model.name} lays out several images in another way than one, which is not "
@@ -293,6 +296,8 @@ class Encoder:
         blank = Image.new("RGB", size)
         pixels = self.pixels(blank)
         text = self.model.processor.replace_image_token(pixels, image_idx=0)
+        if family.tower and family.tower.patch_boxes is fixed_patches:
+            check_fixed_size(self.model.config, pixels)
         views = family.views(self.model.processor, pixels, blank)
         return Layout(views, text, tuple(pixels["pixel_values"].shape))
 

@@ -175,7 +175,11 @@ class Architecture:
                 is_list = isinstance(part, nn.ModuleList) and len(part) == n_blocks
                 if is_list and not any(word in path for word in _NOT_THE_DECODER):
                     return part
-        raise InputError(f"Cannot find a list of {n_blocks} blocks in {type(module).__name__}.")
+        raise InputError(
+            f"{type(module).__name__} has no list of {n_blocks} blocks that each run once, so it "
+            "is "
+            "not traced. Its activations can be brought in with cache_from_arrays."
+        )
 
     def logits(self, scores: Float[Tensor, "*row token"]) -> Float[Tensor, "*row token"]:
         """The model's logits, from the output of its vocabulary head."""

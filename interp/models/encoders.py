@@ -36,6 +36,11 @@ COUNT_FROM_PADDING = (
     "camembert",
     "mpnet",
     "data2vec-text",
+    "roberta-prelayernorm",
+    "xmod",
+    "longformer",
+    "ibert",
+    "luke",
 )
 """Their positions begin after the id of the padding token."""
 CLASS, REGISTER, PATCH = "<class>", "<register>", "<patch>"

@@ -88,6 +88,10 @@ def load_module(
 ) -> PreTrainedModel:
     """`config` is that of the whole checkpoint."""
     auto = _auto_class(config)
+    if type(config) not in auto._model_mapping and not recipe.trust_remote_code:
+        raise InputError(
+            f"Models of the type {config.model_type} are not traced. See cache_from_arrays."
+        )
     if recipe.random_seed is not None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.random_seed)
@@ -103,7 +107,8 @@ def load_module(
         output_loading_info=True,
         **recipe.hub,
     )
-    missing = sorted(report["missing_keys"])
+    part = f"{recipe.tower}_model." if recipe.tower else ""
+    missing = sorted(name for name in report["missing_keys"] if name.startswith(part))
     if missing and all(name.startswith("pooler.") for name in missing):  # it comes after all layers
         module.pooler = None
     elif missing and _are_of_the_head(module, missing):

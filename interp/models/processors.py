@@ -154,6 +154,8 @@ def with_options(processor: Processor, options: Mapping[str, Json]) -> Processor
             settings[name] = value
     processor = copy.copy(processor)
     processor.image_processor = type(stock).from_dict(settings)
+    if defaults := getattr(processor, "images_kwargs", None):  # they would override the settings
+        processor.images_kwargs = {name: options.get(name, old) for name, old in defaults.items()}
     return processor
 
 

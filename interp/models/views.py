@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import sqrt
 from typing import TYPE_CHECKING
@@ -210,10 +211,26 @@ def windowed_patches(config: PreTrainedConfig, view: View) -> Boxes:
 def fixed_patches(config: PreTrainedConfig, view: View) -> Boxes:
     """Of a tower that takes squares of one size, and may begin each with a class token."""
     tower = config.vision_config
-    side = int(torch.tensor(tower.image_size).max() // torch.tensor(tower.patch_size).max())
+    side = _length(tower.image_size) // _length(tower.patch_size)
     class_token = _no_boxes(1 if tower.model_type in _WITH_CLASS_TOKEN else 0)
     grids = [view.as_seen(grid_boxes(side, side, box=box)) for box in view.tiles or [view.box]]
     return torch.cat([part for grid in grids for part in (class_token, grid)])
+
+
+def check_fixed_size(config: PreTrainedConfig, pixels: BatchFeature) -> None:
+    edge = _length(config.vision_config.image_size)
+    patch = _length(config.vision_config.patch_size)
+    width, height = _size_of(pixels).tolist()
+    if {width // patch, height // patch} != {edge // patch}:
+        raise InputError(
+            f"The processor makes {width}x{height} pixels of its image, but the model's tower "
+            "takes "
+            f"only {edge}x{edge}. Change the processor's options."
+        )
+
+
+def _length(side_or_sides: int | Sequence[int]) -> int:
+    return side_or_sides if isinstance(side_or_sides, int) else side_or_sides[0]
 
 
 def finer_patches(config: PreTrainedConfig, view: View) -> Boxes:

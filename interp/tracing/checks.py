@@ -158,7 +158,13 @@ class SelfCheck:
 
     @cached_property
     def _plain_rows(self) -> Activations:
-        return self._read([self._last_layer, FINAL])
+        try:
+            return self._read([self._last_layer, FINAL])
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, InputError):
+                raise
+            name = type(self._module).__name__
+            raise InputError(f"{name} cannot be traced: {first_line(error)}.") from error
 
     @cached_property
     def _patterns_give_the_output(self) -> bool:
@@ -175,6 +181,8 @@ class SelfCheck:
     def _parts_add_up(self) -> bool:
         """Whether the stream, attention and the MLP add up to the next layer."""
         blocks = range(self.plain.architecture.decoder.n_blocks)
+        if set(blocks) - {value.block for value in self.plain.architecture.calls.order}:
+            return False  # some run only with an image
         taps = [Tap(site, k) for site in ("residual", *_PARTS_OF_A_BLOCK) for k in blocks]
         rows = {tap: x.float() for tap, x in self._read([*taps, self._last_layer]).items()}
         for k in blocks:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -51,7 +52,9 @@ class Engine:
         blocks = self.architecture.blocks(self.twin)
         self._attention = Attention(blocks, self.architecture.window)
         self._dtype = self.twin.dtype
-        self.root = NNsight(self.twin)
+        with warnings.catch_warnings():  # of modules named output, which we never reach by name
+            warnings.filterwarnings("ignore", module="nnsight")
+            self.root = NNsight(self.twin)
         self._envoys = {envoy._module: envoy for envoy in self.root.modules()}
         self.base = self._envoys[self.twin.base_model]
         """The model without its vocabulary head."""
@@ -263,8 +266,13 @@ class Engine:
             vision = self.architecture.vision
             assert vision and vision.tower and vision.tower.norm
             return self._envoys[self.twin.base_model.get_submodule(vision.tower.norm)], "output"
+        if layer == "final" and self.architecture.is_encoder:
+            # Inside any classifier and any adapter. The final norm may lie outside the blocks' holder.
+            parts = self.twin.modules()
+            headless = next(part for part in parts if getattr(part, "base_model", None) is part)
+            return self._envoys[headless], "output"
         if layer == "final":
-            return self.base if self.architecture.is_encoder else self.decoder, "output"
+            return self.decoder, "output"
         if not site.is_stream:
             block = blocks[layer]._module
             return self._envoys[block.get_submodule(site.path_in(block))], site.side
@@ -290,8 +298,8 @@ class Engine:
         positions = torch.arange(n_tokens, device=self.twin.device)
         stream = Tap("residual", start)
         visit = Visit(len(positions), [stream, FINAL], positions)
-        whole = self.trace(self.base, inputs, visit)
         try:
+            whole = self.trace(self.base, inputs, visit)
             late = self.trace(self.base, inputs, replace(visit, start=start, resume=whole[stream]))
         except Exception:  # whatever a later block missed, the earlier ones have to run
             return False

@@ -99,6 +99,9 @@ def model_inputs(encoder: Encoder, prompts: Sequence[Prompt]) -> dict[str, objec
             if name.endswith("token_type_ids") and name not in inputs:
                 n_after = len(prompt.ids) - prompt.bos_shift - value.shape[-1]
                 value = F.pad(value, (prompt.bos_shift, n_after))
+            if name == "cross_attention_mask":  # tokens that follow see what the last one does
+                rows = torch.arange(len(prompt.ids)) - prompt.bos_shift
+                value = value[:, rows.clamp(0, value.shape[1] - 1)]
             if name != "labels":
                 inputs.setdefault(name, value)
     return inputs

@@ -54,9 +54,17 @@ def test_rows_of_regions_are_analysed_with_their_labels_and_pictures(tiny):
         ({0: np.ones((2, 3, 4))}, r"shape \[3, 4\]"),
         ({0: [np.ones(3), np.ones(4)]}, r"'1'.*not \[1, 3\]"),
         ({0: np.full((2, 4), np.nan)}, "not all finite"),
+        ({0: np.ones((2, 4), complex)}, "complex"),
+        ({0: torch.eye(2).to_sparse()}, "dense array"),
         ({0: ["a", "b"]}, "no array of numbers"),
     ],
 )
 def test_arrays_that_do_not_fit_are_refused(arrays, message):
     with pytest.raises(interp.InputError, match=message):
         interp.cache_from_arrays(arrays, ["one", "two"])
+
+
+def test_pandas_is_read_in_the_order_of_its_rows():
+    frame = pd.DataFrame(np.arange(9.0).reshape(3, 3), index=[2, 0, 1])
+    cache = interp.cache_from_arrays({0: frame, 1: frame.apply(list, axis=1)}, list("abc"))
+    assert cache.vectors(0).tolist() == cache.vectors(1).tolist() == frame.to_numpy().tolist()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as tf
 from einops import rearrange
+from peft import LoraConfig, get_peft_model
 from tokenizers import processors
 
 import interp
@@ -223,3 +224,12 @@ def test_a_model_with_two_towers_asks_which_and_tells_them_apart(encoder):
     assert interp.load_model(text.name, tower="vision").weights_id() != text.weights_id()
     with pytest.raises(interp.InputError, match="reads exactly one"):
         interp.capture(encoder("vit"), TEXTS)
+
+
+def test_a_fine_tuned_classifier_gives_the_states_of_its_encoder(encoder, recwarn):
+    base = encoder("bert")
+    classifier = tf.AutoModelForSequenceClassification.from_pretrained(base.name)
+    tuned = get_peft_model(classifier, LoraConfig(task_type="SEQ_CLS", r=2))  # it starts at zero
+    ours, own = (interp.capture(m, TEXTS) for m in (interp.load_model(tuned), base))
+    assert error(ours.vectors("final"), own.vectors("final")) < 1e-5
+    assert not [warning for warning in recwarn if "E_output" in str(warning.message)]

@@ -156,3 +156,16 @@ def test_knockout_in_paligemma_blocks_the_earlier_text_too(tiny):
     assert table["effect"][0] == pytest.approx(before - after, abs=1e-4)
     with pytest.raises(interp.InputError, match="without token_ids or bos"):
         interp.capture(model, [interp.Example("a", "Hi", bos=True)])
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}, "pan-and-scan"),
+        ("llava", {"do_center_crop": False}, "takes only 112x112"),
+    ],
+)
+def test_an_option_that_the_model_cannot_follow_is_refused(checkpoint, family, options, message):
+    model = interp.load_model(checkpoint(family), processor_options=options)
+    with pytest.raises(interp.InputError, match=message):
+        interp.capture(model, [interp.Example("a", "Hi", image=noise(300, 100))])
