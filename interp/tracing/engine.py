@@ -267,7 +267,7 @@ class Engine:
             assert vision and vision.tower and vision.tower.norm
             return self._envoys[self.twin.base_model.get_submodule(vision.tower.norm)], "output"
         if layer == "final" and self.architecture.is_encoder:
-            # Inside any classifier and any adapter. The final norm may lie outside the blocks' holder.
+            # The model inside any classifier and any adapter.
             parts = self.twin.modules()
             headless = next(part for part in parts if getattr(part, "base_model", None) is part)
             return self._envoys[headless], "output"
