@@ -129,7 +129,8 @@ def bounded_interval(
     group_sizes = np.bincount(group_numbers(groups), weights)
     n_kish = group_sizes.sum() ** 2 / (group_sizes**2).sum()
     n_effective = n_kish
-    if variance > 1e-12:
+    # Rows that are each a group, and each right or wrong, have the variance of n - 1 trials.
+    if variance > 1e-12 and not np.isclose(share * (1 - share) / variance, n_kish - 1):
         n_effective = np.clip(share * (1 - share) / variance, 1, np.size(groups))
 
     z = special.ndtri(0.975)

@@ -61,6 +61,9 @@ WRONG_FOR = {
     "beside contrasts processor_options options n_states": [["a"], "{}"],
     "which classes leave_out conditions inputs prompts mazes episodes layouts": [5, [None]],
     "shard cell box": ["0/4", (1,)],
+    "arrays stacks": [[TENSOR], 5],
+    "tower rows": ["typo", 0],
+    "model_name": [5],
     "device": [1.5, ["cpu"]],
     "solution_length decision_points dead_ends density": ["many", (1, 2, 3)],
 }
@@ -159,6 +162,8 @@ def right(tiny):
         "policy": interp.certify_gate(probes, probes.split.test),
         "probes": probes,
         "which": ["0"],
+        "arrays": {0: TENSOR},
+        "stacks": {"a": [pd.DataFrame()]},
     }
 
 

@@ -108,13 +108,13 @@ def test_inspect_shows_the_layout_without_a_cache(checkpoint, tmp_path, capsys):
     assert {path.name for path in tmp_path.iterdir()} == {"token-grid.png", "token-grid.pdf"}
 
 
-def test_a_checkpoint_that_lacks_weights_or_is_no_decoder_is_refused(checkpoint, tmp_path):
+def test_a_checkpoint_that_lacks_weights_or_is_an_encoder_decoder_is_refused(checkpoint, tmp_path):
     model = interp.load_model(checkpoint("qwen2"))
     model.tokenizer.save_pretrained(tmp_path)
     model.module.model.layers[1].mlp.up_proj = None
     model.module.save_pretrained(tmp_path)
     with pytest.raises(interp.InputError, match=r"no weights for .*up_proj"):
         interp.load_model(tmp_path)
-    transformers.BertConfig().save_pretrained(tmp_path)
-    with pytest.raises(interp.InputError, match="not a causal decoder"):
+    transformers.T5Config().save_pretrained(tmp_path)
+    with pytest.raises(interp.InputError, match="type t5 are not traced"):
         interp.load_model(tmp_path)

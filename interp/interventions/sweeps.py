@@ -150,8 +150,8 @@ def units_by_tap(
         raise InputError("Attention patterns are swept with knockout_sweep.")
     if (heads is not None and site not in _BY_HEAD) or (neurons is not None and site in _BY_HEAD):
         raise InputError(f"The site {site!r} has no {'neurons' if site in _BY_HEAD else 'heads'}.")
-    if site == "residual":
-        chosen = choose_layers(layers, range(architecture.decoder.n_blocks + 1))
+    if (found := architecture.site(site)).is_stream:
+        chosen = choose_layers(layers, range(architecture.stack(found.stack).n_blocks + 1))
     else:
         chosen = architecture.choose_layers(site, layers)
     given = neurons if heads is None else heads

@@ -87,7 +87,7 @@ class SelfCheck:
         if stream.shape != (self._n_tokens, self.plain.architecture.decoder.width):
             raise InputError(
                 f"The blocks of {model_type} do not pass on one residual stream with a row for "
-                "each token, so it is not traced."
+                "each token, so it is not traced. A prompt-tuning adapter has that effect too."
             )
         first, second = stream.unflatten(0, (len(_TOKENS), -1))[:, :_N_SHARED]
         architecture = self.plain.architecture

@@ -231,7 +231,8 @@ class Engine:
 
     def _last_mlp(self, points: Sequence[Point], visit: Visit) -> Envoy | None:
         """That of the last block to run, if few of its rows are wanted and nothing looks inside."""
-        if not self.on_tree or points[-1].tap.site != "residual" or self._has_hooks:
+        is_by_row = self.on_tree or not self.architecture.reads_text
+        if not is_by_row or points[-1].tap.site != "residual" or self._has_hooks:
             return None
         last = self._depth(points[-1]) - 1
         is_watched = any(p.tap.layer == last and p.tap.site != "residual" for p in points)
@@ -316,9 +317,11 @@ def _on_wanted_rows(mlp: Envoy, rows: Int64[Tensor, " row"]) -> None:
     """Inside a trace: the MLP runs on these tokens alone, and gives the others zeros."""
     whole = mlp.input
     rows = rows.to(whole.device)
-    mlp.input = whole.index_select(-2, rows)
+    chosen = whole.flatten(0, -2).index_select(0, rows)
+    mlp.input = chosen[None] if whole.ndim == 3 else chosen
     output = mlp.output
     narrow = output if isinstance(output, Tensor) else output[0]
-    wide = narrow.new_zeros(*narrow.shape[:-2], whole.shape[-2], narrow.shape[-1])
-    wide.index_copy_(-2, rows, narrow)
+    wide = narrow.new_zeros(whole.shape[:-1].numel(), narrow.shape[-1])
+    wide.index_copy_(0, rows, narrow.flatten(0, -2))
+    wide = wide.view(whole.shape) if narrow.ndim == whole.ndim else wide
     mlp.output = wide if isinstance(output, Tensor) else (wide, *output[1:])

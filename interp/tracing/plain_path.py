@@ -1,6 +1,7 @@
 """The general path: the model's own forward pass, on right-padded batches."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -81,7 +82,11 @@ def model_inputs(encoder: Encoder, prompts: Sequence[Prompt]) -> dict[str, objec
     """What the processor would give the model. Text with an image comes alone."""
     model = encoder.model
     if not model.architecture.reads_text:
-        pixels = [encoder.pixels(prompt.pictures[0].open())["pixel_values"] for prompt in prompts]
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            prepared = threads.map(
+                lambda prompt: encoder.pixels(prompt.pictures[0].open()), prompts
+            )
+        pixels = [of_image["pixel_values"] for of_image in prepared]
         return pixel_inputs(model.config, torch.cat(pixels).to(model.dtype))
     sequences = [torch.from_numpy(prompt.ids) for prompt in prompts]
     masks = [torch.ones_like(ids) for ids in sequences]

@@ -32,6 +32,8 @@ class Runner:
         self._check = checked.check
         self._tower = Tower(self.engine, encoder)
         self.max_tokens = CPU_TOKENS if self.engine.twin.device.type == "cpu" else GPU_TOKENS
+        if not encoder.model.architecture.reads_text:  # they are narrow, and nothing is padded
+            self.max_tokens *= 2
         # glibc keeps freed blocks up to the largest that it has seen freed, at most 32 MB. Without
         # this, every activation of every block is mapped, zeroed and unmapped anew.
         torch.empty(31 * 2**20, dtype=torch.uint8)

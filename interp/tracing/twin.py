@@ -39,7 +39,7 @@ def make_twin(
     expose_inner_values(architecture.blocks(twin))
     # A module that accelerate moves between devices has to keep its own forward.
     if not device_hooks(module):
-        _use_fast_products(twin, patches=on_tree)
+        _use_fast_products(twin, patches=on_tree or not architecture.reads_text)
     if on_tree and twin.device.type == "cpu" and hasattr(twin.config, "vision_config"):
         _use_fast_tower_attention(twin)
     return twin

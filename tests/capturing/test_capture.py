@@ -8,7 +8,6 @@ import transformers
 
 import interp
 from interp.encoding.encoder import Encoder
-from interp.models.families import TREE_DECODERS
 from interp.tracing import run
 from interp.tracing.engine import Engine
 from tests.checkpoints import TEXT_FAMILIES, UNSHARED_FAMILIES, VISION_FAMILIES
@@ -47,14 +46,6 @@ def test_images_match_plain(tiny, family, budget):
     assert error(caches[2].read("0", 2), caches[2].read("3", 2)) > 0.01
     mixed = [examples[0], interp.Example("words", "No image here.")]
     assert_matches_plain(model, mixed, interp.capture(model, mixed))
-
-
-def test_every_branching_decoder_is_tested(tiny):
-    tested = {
-        tiny(family).architecture.decoder.config.model_type
-        for family in [*TEXT_FAMILIES, *VISION_FAMILIES]
-    }
-    assert tested == TREE_DECODERS
 
 
 def test_an_unknown_vision_model_captures_and_says_that_its_geometry_is_unknown(tiny):

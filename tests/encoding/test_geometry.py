@@ -34,7 +34,7 @@ def seen_by(model, pixels, *, patches=False):
         means = rearrange(pixels, "v c (r p) (k q) -> v (r k) (c p q)", p=16, q=16)
         merged = model.loaded().model.connector.pixel_shuffle(means, model.config.scale_factor)
         return rearrange(merged, "v n (m c p) -> (v n) c (m p)", c=3, p=256)
-    side = tower.patch_size * (2 if kind == "gemma3" else 1)
+    side = tower.patch_size * (2 if kind == "gemma3" and not patches else 1)
     return rearrange(pixels, "v c (r p) (k q) -> (v r k) c (p q)", p=side, q=side)
 
 
@@ -61,7 +61,7 @@ def assert_boxes_hold_their_pixels(model, size, *, patches=False):
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_each_token_sees_the_pixels_of_its_box(tiny, family, size):
     assert_boxes_hold_their_pixels(tiny(family), size)
-    if tiny(family).architecture.vision.tower:
+    if family != "qwen2_5_vl":  # its tower reorders them, which test_vision_families follows
         assert_boxes_hold_their_pixels(tiny(family), size, patches=True)
 
 

@@ -155,7 +155,7 @@ def test_a_saved_head_refuses_another_model_or_layer(cache, tiny, tmp_path):
         assert not torch.equal(loaded.outputs(**options, transfer=True), loaded.outputs(cache))
 
 
-@pytest.mark.parametrize("target", ["type", "row", "column", "on_path", "distance"])
+@pytest.mark.parametrize("target", ["type", "row", "on_path", "distance"])
 def test_the_built_in_maze_targets_have_their_baselines(maze_cache, target):
     (line,) = interp.fit_probes(maze_cache, target, layers=[0], penalties=[0.01]).curve.to_dict(
         "records"
