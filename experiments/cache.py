@@ -21,8 +21,8 @@ class Options(InputOptions, ModelOptions):
     """Run a model over examples and cache its activations. Running it again resumes."""
 
     tokens: str | None = None
-    """image, last, all, response, assistant, a span's name, positions (0,-1) or a slice (1:).
-    By default image if all have one, else last."""
+    """image, last, all, response, assistant, an encoder's class or registers, a span's name,
+    positions (0,-1) or a slice (1:). By default image if all have one, else last or class."""
     layers: list[str] | None = None
     """Such as 0 8 16 final. By default all."""
     site: list[str] = field(default_factory=lambda: ["residual"])

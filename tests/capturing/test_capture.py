@@ -99,7 +99,7 @@ def test_the_vision_site_is_the_towers_own_stream(tiny, family):
     last = model.architecture.blocks(model.loaded(), "tower")[-1]
     with last.register_forward_hook(lambda _, x, y: seen.extend([x[0], y])):
         plain_layers(model, example)
-    assert cache.layers == [0, 1, 2]
+    assert cache.layers == [0, 1, 2, "final"]
     n_patches = len(cache.token_boxes("1"))
     for layer, expected in zip([1, 2], seen, strict=True):
         assert error(cache.read("1", layer), expected.flatten(0, -2)[:n_patches].cpu()) < 1e-4

@@ -268,10 +268,10 @@ def test_the_tower_is_edited_on_both_paths_in_the_regions_with_a_label(tiny, pla
     is_touched = (rows[:, None] == touched).all(-1).any(1)
     assert is_touched.sum() == (36 + 18 + 4 + 2 if family == "idefics3" else 16 + 8)
 
-    def change(_, inputs):
-        inputs[0][is_touched.view(inputs[0].shape[:-1])] += vector.to(inputs[0])
+    def change(_, inputs, output):
+        output[is_touched.view(output.shape[:-1])] += vector.to(output)
 
-    with model.architecture.blocks(model.loaded(), "tower")[1].register_forward_pre_hook(change):
+    with model.architecture.blocks(model.loaded(), "tower")[0].register_forward_hook(change):
         expected, _ = plain_layers(model, example)
         inputs = plain_inputs(model, example)
         reply = (
