@@ -24,7 +24,7 @@ from interp.models.encoders import sample_inputs
 from interp.models.hardware import is_out_of_memory
 from interp.tracing.activations import Activations, concatenated
 from interp.tracing.engine import Engine
-from interp.tracing.mixers import Memory
+from interp.tracing.lanes import Lanes
 from interp.tracing.requests import Request
 from interp.tracing.tree_path import TreeRun
 from interp.tracing.visit import PassEdit, Visit
@@ -67,12 +67,10 @@ class SelfCheck:
         """Why the prefix tree does not give this model's activations, if it does not."""
         prompts = [Prompt(Example("check", token_ids=ids.tolist()), "", ids) for ids in _TOKENS]
         requests = [Request(prompt, np.arange(len(prompt.ids))) for prompt in prompts]
-        options = {"start": 0, "max_tokens": _TOKENS.size}
         try:
             engine = Engine(self._module, self._watcher, on_tree=True, with_hooks=False)
-            run = TreeRun(
-                engine, None, requests, [self._last_layer], warm=Memory(), kept=None, **options
-            )
+            taps = [self._last_layer]
+            run = TreeRun(engine, requests, taps, max_tokens=_TOKENS.size, lanes=Lanes(engine))
             rows = concatenated([finished.rows for finished in run])
         except Exception as error:  # whatever the tree cannot do, the plain path does
             if is_out_of_memory(error):

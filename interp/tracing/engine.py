@@ -5,8 +5,9 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -19,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from interp.layers import FINAL, PATTERN, Layer, StackName, Tap, depth
 from interp.models.architecture import architecture_of
 from interp.models.calls import Value, Watcher
-from interp.models.copies import shared_hooks, shared_tensors
+from interp.models.copies import device_hooks, shared_hooks, shared_tensors
 from interp.models.encoders import sample_inputs
 from interp.models.sites import Side, Site
 from interp.tracing.activations import Activations
@@ -46,6 +47,11 @@ class Engine:
         # Held, so that no other object takes the id of one.
         self._parts = [*shared_tensors(module), *shared_hooks(module)]
         self._has_hooks = with_hooks and bool(shared_hooks(module))
+        self.can_have_siblings = module.device.type == "cpu" and not (
+            self._has_hooks or device_hooks(module)
+        )
+        """Hooks expect one pass at a time."""
+        self._make_sibling = partial(Engine, module, watcher, on_tree=on_tree, with_hooks=False)
         self.on_tree = on_tree
         self.architecture = architecture_of(module.config, watcher)
         self.twin = make_twin(module, self.architecture, on_tree=on_tree, with_hooks=with_hooks)
@@ -64,6 +70,11 @@ class Engine:
         self._points: dict[tuple[Site, Layer], Point] = {}
         self._can_start: dict[int, bool] = {}
 
+    @cached_property
+    def siblings(self) -> tuple[Engine, Engine]:
+        """On the same weights, for other threads: nnsight lets only one use a twin at a time."""
+        return self._make_sibling(), self._make_sibling()
+
     @torch.no_grad()
     def trace(
         self,
@@ -80,7 +91,8 @@ class Engine:
         last_mlp = self._last_mlp(points, visit)
         n_early = sum(last_mlp is None or self._depth(p) < self._depth(points[-1]) for p in points)
         rows: Activations = {}
-        with sdpa_kernel(_ATTENTION_KERNELS), target.trace(fn=method, **inputs) as tracer:
+        kernels = sdpa_kernel(_ATTENTION_KERNELS) if visit.rows.is_cuda else nullcontext()
+        with kernels, target.trace(fn=method, **inputs) as tracer:
             _skip(skipped)
             if visit.resume is not None:
                 self._point(Tap("residual", visit.start)).write(visit.resume)
@@ -130,8 +142,7 @@ class Engine:
                     visit.differentiated[point.tap] = value
                     point.write(value.clone())
                 if point.tap in visit.taps:
-                    chosen = value.index_select(0, visit.rows.to(value.device))
-                    rows[point.tap] = rows[point.tap].to(chosen.dtype).copy_(chosen)
+                    rows[point.tap] = _chosen(value, visit.rows, out=rows[point.tap])
         return rows
 
     def points(self, *taps: Collection[Tap]) -> list[Point]:
@@ -305,6 +316,13 @@ class Engine:
         except Exception:  # whatever a later block missed, the earlier ones have to run
             return False
         return torch.allclose(late[FINAL], whole[FINAL], rtol=1e-5, atol=1e-5)
+
+
+def _chosen(value: Tensor, rows: Int64[Tensor, " row"], *, out: Tensor) -> Tensor:
+    """In the value's dtype, and on the device of `out`."""
+    if (value.dtype, value.device, value.requires_grad) == (out.dtype, out.device, False):
+        return torch.index_select(value, 0, rows, out=out)
+    return value.index_select(0, rows.to(value.device)).to(out.device)
 
 
 def _skip(blocks: Sequence[tuple[Envoy, int]]) -> None:

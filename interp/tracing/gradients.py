@@ -11,7 +11,7 @@ from interp.errors import OUT_OF_MEMORY, InputError
 from interp.layers import FINAL, Tap
 from interp.models.hardware import is_out_of_memory
 from interp.tracing.activations import Activations
-from interp.tracing.plain_path import plain_batches
+from interp.tracing.plain_path import batch_numbers, plain_batch
 from interp.tracing.requests import Request
 from interp.tracing.run import Runner
 
@@ -28,7 +28,8 @@ def gradients(
     engine = runner.plain_engine
     start = start if engine.can_start_at(start) else 0
     max_tokens = runner.max_tokens // _SHARE_OF_A_PASS
-    for batch in plain_batches(engine, runner.encoder, requests, [FINAL], start, max_tokens):
+    for numbers in batch_numbers(engine, requests, max_tokens):
+        batch = plain_batch(runner.encoder, requests, numbers, [FINAL], start)
         visit = replace(batch.visit, differentiated=dict.fromkeys(taps))
         try:
             final = engine.trace(engine.base, batch.inputs, visit)[FINAL]

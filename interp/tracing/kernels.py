@@ -1,7 +1,8 @@
 """Matrix products and attention, each through the library routine that suits the processor."""
 
 from dataclasses import dataclass
-from typing import TypeGuard
+from math import pi, sqrt
+from typing import NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,17 @@ def _emulated(x: Tensor) -> bool:
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+class TanhGELU(nn.Module):
+    """(1 + tanh(u)) / 2 is sigmoid(2u), and on a CPU a sigmoid takes a fraction of the time."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu or x.dtype != torch.float32 or torch.is_grad_enabled():
+            return F.gelu(x, approximate="tanh")
+        slope = 2 * sqrt(2 / pi)
+        doubled = torch.addcmul(torch.tensor(slope), x, x, value=slope * 0.044715).mul_(x)
+        return doubled.sigmoid_().mul_(x)
 
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
@@ -84,6 +96,16 @@ class Scoring:
     """One more score in each head's softmax, whose weight goes to no token, as in gpt-oss."""
 
 
+class Attended(NamedTuple):
+    output: Float[Tensor, "batch head query d"]
+    log_total: Float[Tensor, "batch head query"]
+    """The log of the softmax's denominator. It is empty unless the device `gives_totals`."""
+
+
+def gives_totals(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 def attention(
     q: Float[Tensor, "batch head query d"],
     k: Float[Tensor, "batch kv_head key d"],
@@ -92,27 +114,34 @@ def attention(
     mask: Bool[Tensor, "batch 1 query key"] | None,
     scoring: Scoring,
     causal: bool,
-) -> Float[Tensor, "batch head query d"]:
-    scale = scoring.scale
-    if scoring.cap or scoring.sinks is not None:
+) -> Attended:
+    if scoring.cap or scoring.sinks is not None or (q.is_cpu and q.shape[3] != v.shape[3]):
         return _unfused_attention(q, k, v, mask, scoring, causal)
     if _emulated(q):
-        wide = (q.float(), k.float(), v.float())
-        return attention(*wide, mask=mask, scoring=scoring, causal=causal).bfloat16()
+        wide = attention(q.float(), k.float(), v.float(), mask=mask, scoring=scoring, causal=causal)
+        return Attended(wide.output.bfloat16(), wide.log_total)
     n_shared = q.shape[1] // k.shape[1]
     if n_shared > 1 and mask is not None and mask.shape[2] <= _FEW_ROWS:
         # Heads that share keys stand in for more queries of one head, so the keys are read once.
         folded = q.reshape(*k.shape[:2], -1, q.shape[3])
         mask = mask.repeat(1, 1, n_shared, 1)
-        output = F.scaled_dot_product_attention(folded, k, v, mask, scale=scale)
-        return output.reshape(*q.shape[:3], -1)
-    if q.is_cuda and n_shared > 1 and (mask is not None or q.dtype == torch.float32):
+        output, log_total = attention(folded, k, v, mask=mask, scoring=scoring, causal=False)
+        by_head = (*q.shape[:2], q.shape[2] if log_total.numel() else 0)
+        return Attended(output.reshape(*q.shape[:3], -1), log_total.reshape(by_head))
+    if gives_totals(q.device):
+        bias = None if mask is None else torch.where(mask, 0, -torch.inf).to(q.dtype)
+        # What scaled_dot_product_attention calls on a CPU. It assumes a stride of 1 within a head.
+        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+        return Attended(*fused(q, k, v, is_causal=causal, attn_mask=bias, scale=scoring.scale))
+    if n_shared > 1 and (mask is not None or q.dtype == torch.float32):
         # Of CUDA's fused kernels only flash attention shares heads, and it takes neither of these.
         k = k.repeat_interleave(n_shared, 1)
         v = v.repeat_interleave(n_shared, 1)
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    output = F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=causal, scale=scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
     )
+    return Attended(output, output.new_empty(*q.shape[:2], 0))
 
 
 def _unfused_attention(
@@ -122,13 +151,14 @@ def _unfused_attention(
     mask: Bool[Tensor, "batch 1 query key"] | None,
     scoring: Scoring,
     causal: bool,
-) -> Float[Tensor, "batch head query d"]:
+) -> Attended:
     """A few queries at a time, since it forms their scores."""
     n_lines, n_heads, n_queries, d = q.shape
     keys = torch.arange(k.shape[2], device=q.device)
     n_at_once = max(_SCORES_AT_ONCE // (n_lines * n_heads * len(keys)), 1)
     k, v = k.float(), v.float()
     outputs = []
+    log_totals = []
     for rows in torch.arange(n_queries, device=q.device).split(n_at_once):
         by_key_head = q[:, :, rows].float().reshape(*k.shape[:2], -1, d)
         scores = (by_key_head @ k.mT).view(n_lines, n_heads, len(rows), -1)
@@ -144,4 +174,5 @@ def _unfused_attention(
             totals = totals.logaddexp(scoring.sinks.float()[:, None, None])
         weights = scores.sub_(totals).exp_().view(*k.shape[:2], -1, len(keys))
         outputs.append((weights @ v).view(n_lines, n_heads, len(rows), -1))
-    return torch.cat(outputs, dim=2).to(q.dtype)
+        log_totals.append(totals[..., 0])
+    return Attended(torch.cat(outputs, dim=2).to(q.dtype), torch.cat(log_totals, dim=2))

@@ -4,6 +4,7 @@ Everything in a block but attention and recurrence treats tokens one by one, so 
 packed row as it is. Those two call a mixer.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import ceil, log
@@ -25,6 +26,8 @@ Recurrence = Callable[
     tuple[Float[Tensor, "line token ..."], State],
 ]
 """From padded lines, their lengths and the state before: the outputs and the state after."""
+Rows = slice | Int64[Tensor, " row"]
+"""Rows that lie side by side are a slice, which takes them without a copy."""
 UNSEEN = -1
 _SIZE_RATIO = 1.4
 
@@ -68,6 +71,34 @@ class Memory:
     """By layer, each [node, head, d]."""
     states: dict[int, dict[int, State]] = field(default_factory=dict)
     """By layer and node: the recurrent state just after that node."""
+    is_complete: bool = True
+    """Until it is, a pass in another lane is filling it, layer by layer."""
+    _changed: threading.Condition = field(default_factory=threading.Condition, repr=False)
+
+    def wait_for(self, layer: int) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self.is_complete or layer in self.kv_cache or layer in self.states
+            )
+
+    def announce(self, *, is_complete: bool = False) -> None:
+        """Wake the pass that waits for a layer."""
+        with self._changed:
+            self.is_complete = is_complete
+            self._changed.notify_all()
+
+    def among(self, nodes: Nodes) -> "Memory":
+        kept = set(nodes.tolist())
+        rows = self.nodes.searchsorted(nodes)
+        kv_cache = {
+            layer: KeysAndValues(*(x[rows] for x in cached))
+            for layer, cached in self.kv_cache.items()
+        }
+        states = {
+            layer: {node: state for node, state in by_node.items() if node in kept}
+            for layer, by_node in self.states.items()
+        }
+        return Memory(nodes, kv_cache, states)
 
 
 def in_batch(
@@ -94,11 +125,19 @@ def size_class(length: int) -> int:
 
 def padded(rows: Sequence[Int64[np.ndarray, " _"]]) -> Int64[np.ndarray, "row longest"]:
     """Rows made equally long by repeating their last entries."""
-    table = np.empty((len(rows), max(map(len, rows))), np.int64)
-    for target, row in zip(table, rows, strict=True):
-        target[: len(row)] = row
-        target[len(row) :] = row[-1]
-    return table
+    lengths = np.array([len(row) for row in rows])
+    places = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+    return np.asarray(np.concatenate(rows)[places + (lengths.cumsum() - lengths)[:, None]])
+
+
+def rows_at(indices: Int64[np.ndarray, " row"], device: torch.device) -> Rows:
+    if len(indices) and (np.diff(indices) == 1).all():
+        return slice(int(indices[0]), int(indices[-1]) + 1)
+    return on_device(indices, device)
+
+
+def taken(x: Tensor, rows: Rows) -> Tensor:
+    return x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +14,13 @@ from interp.edits import Edit
 from interp.encoding.pictures import Picture
 from interp.encoding.prompts import Prompt
 from interp.tracing.engine import Engine
+from interp.tracing.mixers import on_device
 from interp.tracing.requests import Request
 from interp.tracing.vision import PictureView, Tower
 from interp.tracing.visit import PassEdit
 
 
-@dataclass(frozen=True)
-class Stretch:
+class Stretch(NamedTuple):
     """The tokens of one request that run in a pass, side by side in its flattened batch."""
 
     request: Request
@@ -28,6 +29,8 @@ class Stretch:
     """Positions in the request's prompt."""
     offset: int
     """Where the token at `start` lies in the pass."""
+    n_later: int = 0
+    """The request's needed tokens that are left for a later pass."""
 
     def holds(self, positions: Int64[np.ndarray, " n"]) -> np.ndarray:
         return np.asarray((positions >= self.start) & (positions < self.stop))
@@ -81,7 +84,8 @@ def resumed_stream(stretches: Sequence[Stretch]) -> Float[Tensor, "token width"]
     parts = []
     for stretch in stretches:
         assert stretch.request.resume is not None
-        parts.append(stretch.request.resume[stretch.start - stretch.stop :])
+        end = len(stretch.request.resume) - stretch.n_later
+        parts.append(stretch.request.resume[end - (stretch.stop - stretch.start) : end])
     return torch.cat(parts)
 
 
@@ -92,6 +96,8 @@ def needed_pictures(stretches: Sequence[Stretch]) -> Iterator[Picture]:
 def _views_in_pass(stretches: Sequence[Stretch]) -> Iterator[_ViewInPass]:
     for stretch in stretches:
         prompt = stretch.request.prompt
+        if not prompt.pictures:
+            continue
         for image, (layout, positions) in enumerate(
             zip(prompt.layouts, prompt.visual, strict=True)
         ):
@@ -115,22 +121,22 @@ def decoder_inputs(
     positions = [position_ids(engine, s.request.prompt)[..., s.start : s.stop] for s in stretches]
     table = engine.twin.get_input_embeddings()
     # Gemma 3 numbers its image token past the end of the table. Features replace it anyway.
-    tokens = torch.from_numpy(np.where(ids < len(table.weight), ids, 0))
-    embeddings = table(tokens.to(table.weight.device))
+    device = table.weight.device
+    embeddings = table(on_device(np.where(ids < len(table.weight), ids, 0), device))
     inputs: dict[str, object] = {
         "inputs_embeds": embeddings[None],
-        "position_ids": torch.from_numpy(np.concatenate(positions, axis=-1)),
+        "position_ids": on_device(np.concatenate(positions, axis=-1), device),
         "use_cache": False,
     }
     views = list(_views_in_pass(stretches))
     if views and tower:
         whole = tower.features([needed.view for needed in views])
         features = torch.cat([x[needed.tokens] for x, needed in zip(whole, views, strict=True)])
-        places = _joined([needed.places for needed in views])
+        places = on_device(np.concatenate([needed.places for needed in views]), device)
         embedded, *for_later_blocks = features.unbind(1)
         embeddings[places] = embedded.to(embeddings)
         if for_later_blocks:
-            is_visual = torch.zeros(len(ids), dtype=torch.bool).index_fill(0, places, True)
+            is_visual = places.new_zeros(len(ids), dtype=torch.bool).index_fill(0, places, True)
             inputs["visual_pos_masks"] = is_visual[None]
             inputs["deepstack_visual_embeds"] = for_later_blocks
     return inputs

@@ -1,6 +1,6 @@
 """The general path: the model's own forward pass, on right-padded batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -17,6 +17,7 @@ from interp.encoding.prompts import Prompt
 from interp.layers import Tap
 from interp.models.encoders import pixel_inputs
 from interp.tracing.engine import Engine
+from interp.tracing.mixers import on_device
 from interp.tracing.packing import Stretch, pass_edits, tower_edits
 from interp.tracing.requests import Request
 from interp.tracing.visit import Visit
@@ -30,43 +31,50 @@ class Batch:
     visit: Visit
 
 
-def plain_batches(
-    engine: Engine,
-    encoder: Encoder,
-    requests: Sequence[Request],
-    taps: Sequence[Tap],
-    start: int,
-    max_tokens: int,
-) -> Iterator[Batch]:
+def batch_numbers(engine: Engine, requests: Sequence[Request], max_tokens: int) -> list[list[int]]:
     """Prompts of like length share a batch of up to `max_tokens`, if the model allows padding."""
     lengths = [len(request.prompt.ids) for request in requests]
-    waiting = sorted(range(len(requests)), key=lambda index: -lengths[index])
-    while waiting:
-        width = lengths[waiting[0]]
-        indices = waiting[: max(max_tokens // width, 1)]
-        if not engine.can_pad:
-            indices = indices[:1]
-        elif not engine.architecture.reads_text:
-            shapes = [requests[index].prompt.layouts[0].pixel_shape for index in indices]
-            indices = indices[: len(list(takewhile(shapes[0].__eq__, shapes)))]
-        waiting = waiting[len(indices) :]
-        batch = [requests[index] for index in indices]
-        stretches = [
-            Stretch(request, 0, len(request.prompt.ids), offset=row * width)
-            for row, request in enumerate(batch)
-        ]
-        rows = np.concatenate([stretch.in_pass(stretch.request.positions) for stretch in stretches])
-        visit = Visit(
-            n_tokens=len(batch) * width,
-            taps=taps,
-            rows=torch.from_numpy(rows).to(engine.twin.device),
-            edits=[*tower_edits(batch[0]), *pass_edits(stretches)],
-        )
-        if start:
-            visit = replace(visit, start=start, resume=_padded_streams(batch, width))
-        inputs = model_inputs(encoder, [request.prompt for request in batch])
-        no_cache = {} if engine.architecture.is_encoder else {"use_cache": False}
-        yield Batch(indices, inputs | no_cache, visit)
+    order = sorted(range(len(requests)), key=lambda index: -lengths[index])
+    batches = []
+    n_done = 0
+    while n_done < len(order):
+        n_lines = max(max_tokens // lengths[order[n_done]], 1) if engine.can_pad else 1
+        numbers = order[n_done : n_done + n_lines]
+        if not engine.architecture.reads_text:
+            shapes = [requests[index].prompt.layouts[0].pixel_shape for index in numbers]
+            numbers = numbers[: len(list(takewhile(shapes[0].__eq__, shapes)))]
+        batches.append(numbers)
+        n_done += len(numbers)
+    return batches
+
+
+def plain_batch(
+    encoder: Encoder,
+    requests: Sequence[Request],
+    numbers: list[int],
+    taps: Sequence[Tap],
+    start: int,
+) -> Batch:
+    """Of the requests with these numbers, of which the first is the longest."""
+    model = encoder.model
+    batch = [requests[index] for index in numbers]
+    width = len(batch[0].prompt.ids)
+    stretches = [
+        Stretch(request, 0, len(request.prompt.ids), offset=row * width)
+        for row, request in enumerate(batch)
+    ]
+    rows = np.concatenate([stretch.in_pass(stretch.request.positions) for stretch in stretches])
+    visit = Visit(
+        n_tokens=len(batch) * width,
+        taps=taps,
+        rows=on_device(rows, model.device),
+        edits=[*tower_edits(batch[0]), *pass_edits(stretches)],
+    )
+    if start:
+        visit = replace(visit, start=start, resume=_padded_streams(batch, width))
+    inputs = model_inputs(encoder, [request.prompt for request in batch])
+    no_cache = {} if model.architecture.is_encoder else {"use_cache": False}
+    return Batch(numbers, inputs | no_cache, visit)
 
 
 def _padded_streams(batch: Sequence[Request], width: int) -> Float[Tensor, "token width"]:

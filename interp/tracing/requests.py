@@ -52,8 +52,10 @@ def make_requests(
         example = prompt.example
         with about(example.title):
             positions = select(encoder, prompt, tokens)
-            given = edits_by_layer(encoder, prompt, edits_for(edits, example.id))
-            placed = [place_edit(encoder, prompt, edit) for edit in given]
+            placed: Sequence[PlacedEdit] = ()
+            if given := edits_for(edits, example.id):
+                by_layer = edits_by_layer(encoder, prompt, given)
+                placed = [place_edit(encoder, prompt, edit) for edit in by_layer]
         yield Request(prompt, positions, placed)
 
 
@@ -79,6 +81,8 @@ def n_needed(architecture: Architecture, request: Request) -> int:
 def token_keys(architecture: Architecture, request: Request) -> Int64[np.ndarray, " token"]:
     """One key for each needed token. Equal prefixes of keys have equal activations."""
     prompt = request.prompt
+    if not (prompt.pictures or request.edits or prompt.n_bidirectional):
+        return prompt.ids[: n_needed(architecture, request)]
     keys = prompt.ids.astype(np.uint64)
     for index, picture in enumerate(prompt.pictures):
         _mix(keys, prompt.visual[index] if prompt.layouts else np.array([0]), picture.digest)

@@ -1,140 +1,122 @@
-"""Softmax attention on a stretch of the prefix tree, as a few padded batches."""
+"""Softmax attention on a stretch of the prefix tree: a few padded batches, and their trunks."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int64
+from jaxtyping import Bool, Int64
 from torch import Tensor
 
-from interp.encoding.prompts import Positions
-from interp.tracing.kernels import Scoring, attention
-from interp.tracing.mixers import Heads, on_device, padded, size_class
-from interp.tracing.plan import Branch, Nodes
+from interp.tracing.attention_plan import AttentionPlan, Group
+from interp.tracing.kernels import Attended, Scoring, attention
+from interp.tracing.mixers import Heads, Rows, on_device, padded, rows_at, size_class, taken
+from interp.tracing.plan import Nodes
 
-_N_QUERIES = 48
-
-
-@dataclass(frozen=True)
-class _Group:
-    """A few neighbouring branches, which attend over all that any of them sees."""
-
-    branches: list[Branch]
-    queries: Nodes
-    keys: Nodes
-    causal: bool
-    """The queries are the keys, in one line, so the kernel needs no mask."""
+_MAX_BATCH_KEYS = 2**14
 
 
 @dataclass(frozen=True)
 class _Batch:
-    """Groups of like size, as rows of the pass's queries and of its keys."""
+    """Groups of like size, as rows of the pass's queries and of its keys, group after group."""
 
-    queries: Int64[Tensor, "group query"]
-    keys: Int64[Tensor, "group key"]
+    n_groups: int
+    queries: Rows
+    keys: Rows
     mask: Bool[Tensor, "group 1 query key"] | None
+    output_rows: Int64[Tensor, " group*query"]
+    """Outputs that are not used go to one row more than the pass has."""
 
 
 class TreeAttention:
     def __init__(
-        self,
-        branches: Sequence[Branch],
-        key_nodes: Nodes,
-        horizons: Mapping[int, Positions],
-        window: int | None,
-        device: torch.device,
+        self, plan: AttentionPlan, query_nodes: Nodes, key_nodes: Nodes, device: torch.device
     ) -> None:
-        """The queries will be the branches' new tokens, and the keys those of `key_nodes`."""
-        self._horizons = horizons
-        self._window = window
-        alike: dict[tuple[bool, int, int], list[_Group]] = defaultdict(list)
-        for group in map(self._group, _neighbours(branches)):
+        self._query_nodes = query_nodes
+        self._key_nodes = key_nodes
+        self._device = device
+        first = int(query_nodes[0])
+        self._trunks = [
+            (slice(trunk.queries.start - first, trunk.queries.stop - first), self._keys(trunk.keys))
+            for trunk in plan.trunks
+        ]
+        alike: dict[tuple[bool, int, int], list[Group]] = defaultdict(list)
+        for group in plan.groups:
             sizes = size_class(len(group.queries)), size_class(len(group.keys))
-            alike[group.causal, *sizes].append(group)
-
-        first_node = branches[0].new[0]
-        output_rows = np.empty(branches[-1].new[-1] + 1 - first_node, np.int64)
-        n_outputs = 0
+            alike[group.visible is None, *sizes].append(group)
         self._batches: list[_Batch] = []
         for groups in alike.values():
-            # A causal group also has queries before the pass. Any row will do: they are not used.
-            queries = padded([np.maximum(group.queries - first_node, 0) for group in groups])
-            keys = padded([key_nodes.searchsorted(group.keys) for group in groups])
-            for group in groups:
-                new = np.concatenate([branch.new for branch in group.branches])
-                output_rows[new - first_node] = n_outputs + group.queries.searchsorted(new)
-                n_outputs += queries.shape[1]
-            mask = None
-            if not groups[0].causal:
-                masks = [self._mask(group, queries.shape[1], keys.shape[1]) for group in groups]
-                mask = on_device(np.stack(masks)[:, None], device)
-            self._batches.append(_Batch(on_device(queries, device), on_device(keys, device), mask))
-        self._output_rows = on_device(output_rows, device)
+            n_at_once = max(_MAX_BATCH_KEYS // len(groups[0].keys), 1)
+            for start in range(0, len(groups), n_at_once):
+                self._batches.append(self._batch(groups[start : start + n_at_once]))
 
     def __call__(self, q: Heads, k: Heads, v: Heads, scoring: Scoring) -> Heads:
-        outputs = []
+        output = q.new_empty(len(q) + 1, q.shape[1], v.shape[2])
+        log_totals = q.new_empty(output.shape[:2], dtype=torch.float32)
         for batch in self._batches:
-            output = attention(
-                _gathered(q, batch.queries),
-                _gathered(k, batch.keys),
-                _gathered(v, batch.keys),
+            attended = _attend(
+                taken(q, batch.queries),
+                taken(k, batch.keys),
+                taken(v, batch.keys),
+                batch.n_groups,
                 mask=batch.mask,
                 scoring=scoring,
                 causal=batch.mask is None,
             )
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self._output_rows)
+            output.index_copy_(0, batch.output_rows, attended.output)
+            if self._trunks:
+                log_totals.index_copy_(0, batch.output_rows, attended.log_total.float())
+        without_sinks = replace(scoring, sinks=None)  # the groups have counted them
+        for rows, keys in self._trunks:
+            inputs = q[rows], taken(k, keys), taken(v, keys)
+            trunk = _attend(*inputs, 1, mask=None, scoring=without_sinks, causal=False)
+            # Of a softmax over both sets of keys, this share goes to the trunk's.
+            share = (trunk.log_total - log_totals[rows]).sigmoid_()
+            output[rows].lerp_(trunk.output, share[..., None].to(output.dtype))
+        return output[:-1]
 
-    def _group(self, branches: list[Branch]) -> _Group:
-        first = branches[0]
-        fits_window = not self._window or len(first.path) <= self._window
-        is_one_line = len(branches) == 1 and first.index not in self._horizons and fits_window
-        # The causal kernel is faster, but repeats the queries of the prefix, so that must be short.
-        if is_one_line and first.start <= len(first.new):
-            return _Group(branches, first.path, first.path, causal=True)
-        queries = np.concatenate([branch.new for branch in branches])
-        keys = np.unique(np.concatenate([branch.path for branch in branches]))
-        return _Group(branches, queries, keys, causal=False)
+    def _keys(self, nodes: Nodes) -> Rows:
+        return rows_at(self._key_nodes.searchsorted(nodes), self._device)
 
-    def _mask(self, group: _Group, n_queries: int, n_keys: int) -> Bool[np.ndarray, "query key"]:
-        mask = np.zeros((n_queries, n_keys), bool)
-        row = 0
-        for branch in group.branches:
-            queries = np.arange(branch.start, len(branch.path))
-            visible = visible_keys(branch, queries, self._horizons, self._window)
-            mask[row : row + len(visible), group.keys.searchsorted(branch.path)] = visible
-            row += len(visible)
-        mask[row:, 0] = True  # a padding query that saw nothing would be NaN
-        return mask
-
-
-def visible_keys(
-    branch: Branch, queries: Positions, horizons: Mapping[int, Positions], window: int | None
-) -> Bool[np.ndarray, "query key"]:
-    """Queries and keys are positions in the branch's sequence."""
-    keys = np.arange(len(branch.path))
-    visible = keys <= horizons.get(branch.index, keys)[queries, None]
-    if window:
-        visible &= keys > queries[:, None] - window
-    return np.asarray(visible)
-
-
-def _neighbours(branches: Sequence[Branch]) -> Iterator[list[Branch]]:
-    """Runs of branches with a few dozen new tokens between them."""
-    run: list[Branch] = []
-    n_queries = 0
-    for branch in branches:
-        # Each run copies its prefix, so after a long prefix runs are made longer.
-        if run and n_queries + len(branch.new) > max(_N_QUERIES, branch.start // 4):
-            yield run
-            run = []
-            n_queries = 0
-        run.append(branch)
-        n_queries += len(branch.new)
-    yield run
+    def _batch(self, groups: Sequence[Group]) -> _Batch:
+        queries = padded([group.queries for group in groups]) - self._query_nodes[0]
+        keys = padded([group.keys for group in groups])
+        own = np.array([(group.n_repeated, len(group.queries)) for group in groups])
+        places = np.arange(queries.shape[1])
+        is_own = (places >= own[:, :1]) & (places < own[:, 1:])
+        output_rows = np.where(is_own, queries, len(self._query_nodes))
+        mask = None
+        if groups[0].visible is not None:
+            visible = np.zeros((len(groups), queries.shape[1], keys.shape[1]), bool)
+            for line, group in zip(visible, groups, strict=True):
+                line[: len(group.queries), : len(group.keys)] = group.visible
+            visible[~is_own, 0] = True  # a padding query that saw nothing would be NaN
+            mask = on_device(visible[:, None], self._device)
+        return _Batch(
+            len(groups),
+            # A repeated query may lie before the pass. Any row will do, as its output is not used.
+            rows_at(queries.ravel().clip(min=0), self._device),
+            self._keys(keys.ravel()),
+            mask,
+            on_device(output_rows.ravel(), self._device),
+        )
 
 
-def _gathered(x: Heads, rows: Int64[Tensor, "group token"]) -> Float[Tensor, "group head token d"]:
-    return x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
+def _attend(
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    n_groups: int,
+    *,
+    mask: Bool[Tensor, "group 1 query key"] | None,
+    scoring: Scoring,
+    causal: bool,
+) -> Attended:
+    """On groups that lie end to end, and with tokens first."""
+
+    def by_group(x: Heads) -> Tensor:
+        return x.unflatten(0, (n_groups, -1)).transpose(1, 2)
+
+    attended = attention(*map(by_group, (q, k, v)), mask=mask, scoring=scoring, causal=causal)
+    return Attended(*(x.transpose(1, 2).flatten(0, 1) for x in attended))

@@ -57,9 +57,8 @@ class _Replies:
         if scoring.window:
             visible &= distance < scoring.window
         mask = visible[:, None, None]
-        return attention(q[:, :, None], keys, values, mask=mask, scoring=scoring, causal=False)[
-            :, :, 0
-        ]
+        attended = attention(q[:, :, None], keys, values, mask=mask, scoring=scoring, causal=False)
+        return attended.output[:, :, 0]
 
     def all_keys(self, layer: int, k: Heads, v: Heads) -> KeysAndValues:
         by_reply = (x[:, :, : self._longest + 1].transpose(1, 2) for x in self._kv_cache[layer])

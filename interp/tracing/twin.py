@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.activations import NewGELUActivation
+from transformers.activations import GELUTanh, NewGELUActivation
 
 from interp.models.architecture import Architecture
 from interp.models.copies import copy_of, device_hooks, shared_hooks
 from interp.models.inner_values import INNER_ATTENTION, expose_inner_values
 from interp.tracing.deltanet import DeltaNet
+from interp.tracing.fused import fuse_steps
 from interp.tracing.kernels import (
     Linear,
     PatchEmbedding,
     Scoring,
+    TanhGELU,
     attention,
     is_patch_embedding,
     is_plain_linear,
@@ -40,6 +42,8 @@ def make_twin(
     # A module that accelerate moves between devices has to keep its own forward.
     if not device_hooks(module):
         _use_fast_products(twin, patches=on_tree or not architecture.reads_text)
+    if on_tree and not device_hooks(module) and not shared_hooks(twin):
+        fuse_steps(architecture.blocks(twin))
     if on_tree and twin.device.type == "cpu" and hasattr(twin.config, "vision_config"):
         _use_fast_tower_attention(twin)
     return twin
@@ -68,8 +72,8 @@ def _use_fast_products(twin: nn.Module, *, patches: bool) -> None:
             setattr(parent, name, PatchEmbedding(child))
         elif is_plain_linear(child) and child.weight.is_cpu:
             child.__class__ = Linear
-        elif type(child) is NewGELUActivation and not shared_hooks(child):  # it takes eight steps
-            setattr(parent, name, nn.GELU(approximate="tanh"))
+        elif type(child) in (NewGELUActivation, GELUTanh) and not shared_hooks(child):
+            setattr(parent, name, TanhGELU())
 
 
 def _use_fast_tower_attention(twin: PreTrainedModel) -> None:
@@ -88,6 +92,5 @@ def _tower_attention(
     scaling: float | None = None,
     **__: object,
 ) -> tuple[_TokensFirst, None]:
-    return attention(q, k, v, mask=None, scoring=Scoring(scaling), causal=False).transpose(
-        1, 2
-    ), None
+    attended = attention(q, k, v, mask=None, scoring=Scoring(scaling), causal=False)
+    return attended.output.transpose(1, 2), None

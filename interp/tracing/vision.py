@@ -21,6 +21,7 @@ from interp.layers import Tap
 from interp.models.families import TowerInputs
 from interp.tracing.activations import Activations, concatenated
 from interp.tracing.engine import Engine
+from interp.tracing.lanes import Lanes
 from interp.tracing.requests import Request
 from interp.tracing.visit import PassEdit, Visit
 
@@ -58,8 +59,9 @@ class _Prepared:
 
 
 class Tower:
-    def __init__(self, engine: Engine, encoder: Encoder) -> None:
+    def __init__(self, engine: Engine, lanes: Lanes, encoder: Encoder) -> None:
         self._engine = engine
+        self._lanes = lanes
         self._encoder = encoder
         on_cpu = engine.twin.device.type == "cpu"
         self.n_views_at_once = CPU_VIEWS if on_cpu else GPU_VIEWS
@@ -84,8 +86,10 @@ class Tower:
             alike = list(run)
             starts = range(0, len(alike), self.n_views_at_once)
             batches += [alike[start : start + self.n_views_at_once] for start in starts]
-        for batch in [*batches, *([view] for view in missing if view.edits)]:
-            for view, computed in zip(batch, self._encode(batch), strict=True):
+        batches += [[view] for view in missing if view.edits]
+        encoded = self._lanes.map(self._encode, iter(batches), len(batches))
+        for batch, of_batch in zip(batches, encoded, strict=True):
+            for view, computed in zip(batch, of_batch, strict=True):
                 features[view.digest] = computed
                 if computed.nbytes <= _KEPT_BYTES:
                     self._recent[view.digest] = computed
@@ -138,12 +142,12 @@ class Tower:
         return {name: self._preparing.pop(name).result() for name in digests}
 
     @torch.no_grad()
-    def _encode(self, views: Sequence[_Prepared]) -> list[Features]:
-        model = self._engine.twin.base_model
+    def _encode(self, engine: Engine, views: Sequence[_Prepared]) -> list[Features]:
+        model = engine.twin.base_model
         inputs = {**self._batch(views), "return_dict": True}
         if edits := views[0].edits:
             visit = Visit(0, [], torch.empty(0), edits)
-            output = self._engine.edited_call(model.get_image_features, inputs, visit)
+            output = engine.edited_call(model.get_image_features, inputs, visit)
         else:
             output = model.get_image_features(**inputs)
         levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]

@@ -96,7 +96,7 @@ def test_a_full_disk_or_ctrl_c_keeps_the_finished_shards(
         (shards, "save_file") if isinstance(failure, OSError) else (writer.ShardWriter, "add")
     )
     real, calls = getattr(owner, name), []
-    monkeypatch.setattr("interp.tracing.run.GPU_TOKENS", 1024)
+    monkeypatch.setattr("interp.tracing.run.tokens_per_pass", lambda model: 1024)
     with monkeypatch.context() as patch:
 
         def failing(*args):

@@ -26,8 +26,7 @@ from tests.reference import (
 
 @pytest.fixture(params=[100, 4096], ids=["many passes", "one pass"])
 def budget(request, monkeypatch):
-    monkeypatch.setattr(run, "CPU_TOKENS", request.param)
-    monkeypatch.setattr(run, "GPU_TOKENS", request.param)
+    monkeypatch.setattr(run, "tokens_per_pass", lambda model: request.param)
 
 
 @pytest.mark.parametrize("family", [*TEXT_FAMILIES, *UNSHARED_FAMILIES])

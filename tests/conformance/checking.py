@@ -10,7 +10,7 @@ import torch
 
 import interp
 from interp.models import architecture
-from interp.tracing import run
+from interp.tracing import attention_plan, run
 from interp.tracing.engines import checked_engine
 from tests import checkpoints
 from tests.conformance.building import build
@@ -43,7 +43,8 @@ def outcome(model_type):
     except Exception:
         return Outcome("not built")
     load = partial(interp.load_model, module, processor=_TOKENIZER)
-    with mock.patch.object(run, "CPU_TOKENS", 16):
+    small_trunks = mock.patch.multiple(attention_plan, MIN_TRUNK=4, MIN_TRUNK_SCORES=1)
+    with mock.patch.object(run, "tokens_per_pass", lambda model: 16), small_trunks:
         try:
             with mock.patch.object(architecture, "TREE_DECODERS", {model_type}):
                 model = load()

@@ -55,7 +55,7 @@ def effect(model, example, edit):
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "qwen3_5_text", "stablelm"])
 @pytest.mark.parametrize("site", ["heads", "mlp", "values"])
 def test_mean_effects_and_intervals_are_those_of_single_edits(tiny, family, site, monkeypatch):
-    monkeypatch.setattr(run, "CPU_TOKENS", 220)
+    monkeypatch.setattr(run, "tokens_per_pass", lambda model: 220)
     model = tiny(family)
     intos, sources = texts(), texts(WORDS[::-1])
     layer = 3 if family == "qwen3_5_text" and site == "values" else 1

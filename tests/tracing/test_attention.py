@@ -45,7 +45,7 @@ def eager_patterns(model, example):
 
 @pytest.mark.parametrize("family", [*TEXT_FAMILIES, *VISION_FAMILIES, "stablelm"])
 def test_patterns_are_those_of_eager_attention(tiny, eager, family, monkeypatch):
-    monkeypatch.setattr(run, "CPU_TOKENS", 200)
+    monkeypatch.setattr(run, "tokens_per_pass", lambda model: 200)
     monkeypatch.setattr(patterns, "_WEIGHTS_AT_ONCE", 2**16)
     model = tiny(family)
     examples = image_examples()[:3] if model.sees else text_examples()

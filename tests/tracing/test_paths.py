@@ -121,7 +121,7 @@ def test_several_views_at_once_match_plain(tiny, family, monkeypatch):
     monkeypatch.setattr(
         vision.Tower,
         "_encode",
-        lambda self, views: batch_sizes.append(len(views)) or encode(self, views),
+        lambda self, engine, views: batch_sizes.append(len(views)) or encode(self, engine, views),
     )
     assert_matches_plain(model, examples, interp.capture(model, examples, tokens="all"))
     assert max(batch_sizes) > 1
