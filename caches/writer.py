@@ -1,8 +1,8 @@
-"""Gathering blocks into shards, which are written on a thread of their own."""
+"""Gathering blocks into shards, which are hashed and written on other threads."""
 
 import tempfile
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from caches.shards import Block, write_shard
 
 SHARD_BYTES = 32 * 2**20
 SHARD_SECONDS = 30
+_MAX_THREADS = 4
 
 
 class ShardWriter:
@@ -27,8 +28,9 @@ class ShardWriter:
         self._blocks: list[Block] = []
         self._n_bytes = 0
         self._started = time.monotonic()
-        self._thread = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
+        self._n_threads = min(torch.get_num_threads(), _MAX_THREADS)
+        self._threads = ThreadPoolExecutor(self._n_threads)
+        self._writing: deque[Future[None]] = deque()
 
     def add(self, block: Block) -> None:
         self._blocks.append(block)
@@ -41,18 +43,20 @@ class ShardWriter:
 
     def __exit__(self, *_: object) -> None:
         """Commit what is finished, after an error or Ctrl-C too."""
-        with self._thread:
+        with self._threads:
             self._flush()
-            self._wait()
+            self._wait(n_left=0)
 
-    def _wait(self) -> None:
-        if self._writing:
-            self._writing.result()
+    def _wait(self, n_left: int) -> None:
+        """Raises what any finished write has raised."""
+        while len(self._writing) > n_left or (self._writing and self._writing[0].done()):
+            self._writing[0].result()
+            self._writing.popleft()
 
     def _flush(self) -> None:
-        self._wait()
+        self._wait(n_left=self._n_threads - 1)
         if self._blocks:
-            self._writing = self._thread.submit(self._write, self._blocks)
+            self._writing.append(self._threads.submit(self._write, self._blocks))
         self._blocks = []
         self._n_bytes = 0
         self._started = time.monotonic()

@@ -1,7 +1,6 @@
 """The errors that users' input raises."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import islice
 
 OUT_OF_MEMORY = (
@@ -22,15 +21,21 @@ class LoadError(InputError):
         self.model = model
 
 
-@contextmanager
-def about(subject: str) -> Iterator[None]:
+class about:  # a class, since a generator's context costs more than most of the checks inside it
     """Put `subject` (a row, an example) in front of any InputError raised inside."""
-    try:
-        yield
-    except InputError as error:
-        if str(error).startswith(subject) or f"({subject}):" in str(error):
-            raise
-        raise InputError(f"{subject}: {error}") from error.__cause__
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        subject = self._subject
+        if not isinstance(error, InputError):
+            return
+        if not str(error).startswith(subject) and f"({subject}):" not in str(error):
+            raise InputError(f"{subject}: {error}") from error.__cause__
 
 
 def listed(items: Iterable[object], limit: int = 12) -> str:

@@ -8,22 +8,29 @@ import torch
 from caches import Block
 from interp.capturing.jobs import Job
 from interp.encoding.encoder import Encoder
+from interp.encoding.rows import joined_token_rows
 from interp.errors import InputError
 from interp.layers import PATTERN, Tap
 from interp.models.hardware import dtype_name
-from interp.rows.info import ROW_ID, as_tensors
+from interp.models.model import Model
+from interp.rows.identity import RowIds, numbered_ids, pooled_ids, prefix_ids
+from interp.rows.info import ROW_ID, RowInfo, as_tensors
 from interp.rows.pooling import Pooling
 from interp.tracing.activations import Activations, with_n_keys
+from interp.tracing.relay import Relay
+from interp.tracing.requests import token_keys
 
 
-def compute(encoder: Encoder, jobs: Sequence[Job], taps: Sequence[Tap]) -> Iterator[Block]:
+def compute(
+    encoder: Encoder, jobs: Sequence[Job], taps: Sequence[Tap], relay: Relay | None
+) -> Iterator[Block]:
     """Yield the jobs' rows, a pass at a time. Without taps the model is not needed."""
     if not taps:
         yield _block("tokens", encoder, jobs, {}, lambda: None)
         return
     from interp.tracing.run import Runner  # nnsight takes a second to import
 
-    for finished in Runner(encoder).run([job.request for job in jobs], taps):
+    for finished in Runner(encoder).run([job.request for job in jobs], taps, relay=relay):
         done = [jobs[index] for index in finished.requests]
         rows = finished.rows
         if poolings := [job.pooled.pooling for job in done if job.pooled]:
@@ -60,9 +67,25 @@ def _block(
     kind: str, encoder: Encoder, jobs: Sequence[Job], rows: Activations, ready: Callable[[], None]
 ) -> Block:
     tensors = {str(tap): values for tap, values in rows.items()}
-    tensors |= as_tensors([job.stored_rows(encoder.model) for job in jobs])
-    tensors[ROW_ID] = torch.from_numpy(np.concatenate([job.row_ids(encoder.model) for job in jobs]))
+    tensors |= as_tensors(_stored_rows(encoder.model, jobs))
+    tensors[ROW_ID] = torch.from_numpy(_row_ids(encoder.model, jobs))
     return Block(kind, [job.key for job in jobs], [job.n_rows for job in jobs], tensors, ready)
+
+
+def _stored_rows(model: Model, jobs: Sequence[Job]) -> list[RowInfo]:
+    if jobs[0].pooled or jobs[0].stack == "tower":
+        return [job.stored_rows(model) for job in jobs]
+    prompts = [job.request.prompt for job in jobs]
+    return [joined_token_rows(prompts, [job.request.positions for job in jobs])]
+
+
+def _row_ids(model: Model, jobs: Sequence[Job]) -> RowIds:
+    if jobs[0].stack == "tower":
+        return np.concatenate([numbered_ids(job.key, job.n_rows) for job in jobs])
+    keys = [token_keys(model.architecture, job.request) for job in jobs]
+    ids = prefix_ids(keys, [job.request.positions for job in jobs])
+    poolings = [job.pooled.pooling for job in jobs if job.pooled]
+    return pooled_ids(Pooling.joined(poolings), ids) if poolings else ids
 
 
 def _to_host(

@@ -57,7 +57,7 @@ class _Worker:
                     f"A worker loaded other weights or another processor as {model.name}."
                 )
             self._model = model
-        return sum(fill(destination, Encoder(self._model), selection, window, {}))
+        return sum(fill(destination, Encoder(self._model), selection, [window], {}))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from interp.errors import OUT_OF_MEMORY, InputError
 from interp.examples import Example
 from interp.layers import StackName, Tap
 from interp.models.hardware import is_out_of_memory
+from interp.tracing.relay import Relay
 
 WINDOW_TOKENS = 2**19
 Progress = Generator[int, None, None]
@@ -48,15 +49,6 @@ class Window:
     """By the key of the entry that each gives."""
 
 
-def sharing_order(encoder: Encoder, example: Example) -> list[str]:
-    """Examples that begin alike sort together, so windows and workers keep shared prefixes."""
-    return [
-        part["text"] if part["type"] == "text" else encoder.pictures.get(part["image"]).digest
-        for turn in example.turns
-        for part in turn["content"]
-    ]
-
-
 def windows(
     tasks: Sequence[Task], entries: Mapping[str, Entry], max_tokens: int
 ) -> Iterator[Window]:
@@ -82,34 +74,60 @@ def fill_here(
     survey: Survey,
     tasks: Sequence[Task],
 ) -> Progress:
-    for window in windows(tasks, survey.entries, WINDOW_TOKENS):
-        yield from fill(destination, encoder, selection, window, survey.jobs)
+    for task in tasks:
+        yield from fill(
+            destination,
+            encoder,
+            selection,
+            [*windows([task], survey.entries, WINDOW_TOKENS)],
+            survey.jobs,
+        )
 
 
 def fill(
     destination: Destination,
     encoder: Encoder,
     selection: Selection,
-    window: Window,
+    of_one_task: Sequence[Window],
     ready_jobs: dict[str, Job],
 ) -> Progress:
-    """Compute and store one window. It takes jobs out of `ready_jobs`, and makes the rest."""
+    """Compute and store consecutive windows. Jobs are taken out of `ready_jobs`, or else made."""
+    relay = Relay()
+    with ShardWriter(destination.folder, destination.scratch, destination.identity) as writer:
+        for number, window in enumerate(of_one_task):
+            later = _nearest_and_furthest(of_one_task[number + 1 :])
+            relay.upcoming = [
+                job.request for job in make_jobs(encoder, selection, later, window.stack)
+            ]
+            jobs = _jobs(encoder, selection, window, ready_jobs)
+            try:
+                for block in compute(encoder, jobs, window.taps, relay):
+                    writer.add(block)
+                    if block.kind != "patterns":  # their entries' rows come as well
+                        yield len(block.keys)
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise InputError(OUT_OF_MEMORY) from None
+
+
+def _nearest_and_furthest(later: Sequence[Window]) -> list[Example]:
+    """Of all later examples, these share the longest and the shortest prefix with earlier ones."""
+    if not later:
+        return []
+    return [next(iter(later[0].examples.values())), next(reversed(later[-1].examples.values()))]
+
+
+def _jobs(
+    encoder: Encoder, selection: Selection, window: Window, ready_jobs: dict[str, Job]
+) -> list[Job]:
     unmade = [example for key, example in window.examples.items() if key not in ready_jobs]
     new_jobs = make_jobs(encoder, selection, unmade, window.stack)
     jobs = [ready_jobs.pop(key) if key in ready_jobs else next(new_jobs) for key in window.examples]
     for job, key in zip(jobs, window.examples, strict=True):
         if job.key != key:
             raise InputError(f"{job.request.prompt.example.title} changed during the run.")
-    with ShardWriter(destination.folder, destination.scratch, destination.identity) as writer:
-        try:
-            for block in compute(encoder, jobs, window.taps):
-                writer.add(block)
-                if block.kind != "patterns":  # their entries' rows come as well
-                    yield len(block.keys)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise InputError(OUT_OF_MEMORY) from None
+    return jobs
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A prompt as a cache records it: its messages as text, and its group."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -7,6 +8,7 @@ from PIL import Image
 from caches import digest
 from interp.cache.records import Message
 from interp.encoding.prompts import Prompt
+from interp.examples import Turn
 
 
 def group_of(prompt: Prompt, messages: list[Message] | None = None) -> str:
@@ -25,13 +27,16 @@ def pixels_hash(prompt: Prompt) -> str:
     return digest(*(picture.digest for picture in prompt.pictures))
 
 
-def stored_messages(prompt: Prompt) -> list[Message]:
-    """The conversation as text. An image leaves its file's name, and none of its path."""
+def stored_messages(prompt: Prompt, turns: Sequence[Turn] | None = None) -> list[Message]:
+    """The conversation as text. An image leaves its file's name, and none of its path.
+
+    `turns` are those of its example, if they are at hand.
+    """
     example = prompt.example
     if example.token_ids is not None:
         return [Message(role="user", content=prompt.text)]
-    messages = []
-    for turn in example.turns:
+    messages: list[Message] = []
+    for turn in turns or example.turns:
         content = ""
         for part in turn["content"]:
             if part["type"] == "text":
@@ -40,5 +45,5 @@ def stored_messages(prompt: Prompt) -> list[Message]:
                 content += "[image]\n"
             else:
                 content += f"[image: {Path(part['image']).name}]\n"
-        messages.append(Message(role=turn["role"], content=content))
+        messages.append({"role": turn["role"], "content": content})
     return messages

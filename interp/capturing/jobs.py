@@ -29,7 +29,6 @@ from interp.layers import (
 from interp.models.architecture import Architecture
 from interp.models.model import Model
 from interp.rows.attended import Attended, Onto
-from interp.rows.identity import RowIds, numbered_ids, pooled_ids, prefix_ids
 from interp.rows.info import RowInfo
 from interp.tracing.requests import Request, make_requests, n_needed, token_keys
 
@@ -106,12 +105,6 @@ class Job:
 
     def stored_rows(self, model: Model) -> RowInfo:
         return self.pooled.info if self.pooled else _read_rows(model, self.request, self.stack)
-
-    def row_ids(self, model: Model) -> RowIds:
-        if self.stack == "tower":
-            return numbered_ids(self.key, self.n_rows)
-        ids = prefix_ids(token_keys(model.architecture, self.request))[self.request.positions]
-        return pooled_ids(self.pooled.pooling, ids) if self.pooled else ids
 
 
 def make_jobs(

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from interp.encoding.regions import regions_of
 from interp.encoding.rendering import rendering_of
 from interp.encoding.token_labels import row_labels
 from interp.errors import about
-from interp.examples import Example
+from interp.examples import Example, Turn
 from interp.images import preview
 from interp.layers import StackName
 from interp.rows.info import as_tensors
@@ -32,19 +33,24 @@ from interp.tracing.requests import Request, make_requests
 
 CONTENT_PARTS = ("prompt", "pixels", "edits")
 """What the short hashes in a record's `content` are of."""
-_KEPT_TOKENS = 2**19
+_KEPT_TOKENS = 2**24
+_JOB_TOKENS = 100
+"""A job takes the memory of this many tokens besides its own."""
+_NO_KEYS = StackKeys(None, None)
+_OF_NOTHING = digest()
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One distinct set of rows to store, and an example that gives it."""
 
     example: Example
     stack: StackName
     n_rows: int
     n_tokens: int
-    n_keys: int = 0
+    n_keys: int
     """Of a stored row of its patterns."""
+    beginning: tuple[str, ...]
+    """Examples that begin alike sort together by this, so windows and workers keep prefixes."""
 
 
 class Survey:
@@ -54,7 +60,7 @@ class Survey:
         self.records: list[Record] = []
         self.entries: dict[str, Entry] = {}
         self.jobs: dict[str, Job] = {}
-        """The first ones, so that a small run tokenizes once. A large one does so again."""
+        """The first ones, so that all but a very large run tokenize once."""
         self.region_blocks: dict[str, Block] = {}
         """Each distinct set of boxes, of area weights, and of attention's keys."""
         self.pictures: dict[str, Picture] = {}
@@ -98,14 +104,20 @@ class Survey:
     def add(self, request: Request) -> None:
         prompt = request.prompt
         example = prompt.example
-        jobs = {s: make_job(self._encoder, self._selection, request, s) for s in self.stacks}
-        keys = {stack: self._add_entry(job) for stack, job in jobs.items()}
-        decoder = keys.get("decoder", StackKeys(None, None))
-        tower = keys.get("tower", StackKeys(None, None))
-        self.pictures.update({picture.digest: picture for picture in prompt.pictures})
-        self._renderings.add(rendering_of(self._encoder.model, prompt))
+        turns = example.turns
+        beginning = _texts_and_pictures(prompt, turns)
+        jobs = {}
+        keys = {"decoder": _NO_KEYS, "tower": _NO_KEYS}
+        for stack in self.stacks:
+            jobs[stack] = make_job(self._encoder, self._selection, request, stack)
+            keys[stack] = self._add_entry(jobs[stack], beginning)
+        decoder = keys["decoder"]
+        tower = keys["tower"]
+        for picture in prompt.pictures:
+            self.pictures[picture.digest] = picture
+        self._renderings.add(rendering_of(self._encoder.model, prompt, turns))
         self._count(request)
-        messages = stored_messages(prompt)
+        messages = stored_messages(prompt, turns)
         group = group_of(prompt, messages)
         if example.prefill:
             messages.append(Message(role="assistant", content=example.prefill))
@@ -118,7 +130,7 @@ class Survey:
             reply=example.reply,
             content=_content(request),
             token_labels=self._token_labels(request),
-            images=[_image_record(prompt, index) for index in range(len(prompt.pictures))],
+            images=[_image_record(prompt, index) for index in range(len(prompt.pictures))] or (),
             regions=None if example.regions is None else self._add_boxes(prompt),
             rows=decoder.rows,
             weights=decoder.weights,
@@ -134,7 +146,8 @@ class Survey:
         self.n_chosen.add(len(request.positions))
         self.last_chosen[int(prompt.ids[request.positions[-1]])] += 1
         self.n_without_reasoning += bool(prompt.lost_reasoning)
-        self.most_image_tokens = max([self.most_image_tokens, *map(len, prompt.visual)])
+        for positions in prompt.visual:
+            self.most_image_tokens = max(self.most_image_tokens, len(positions))
 
     def _token_labels(self, request: Request) -> dict[str, list[Json]]:
         prompt = request.prompt
@@ -150,15 +163,15 @@ class Survey:
                 pool=selection.pool,
             )
 
-    def _add_entry(self, job: Job) -> StackKeys:
+    def _add_entry(self, job: Job, beginning: tuple[str, ...]) -> StackKeys:
         request = job.request
         prompt = request.prompt
         stack = job.stack
         if job.key not in self.entries:
             self.entries[job.key] = Entry(
-                prompt.example, stack, job.n_rows, len(prompt.ids), job.n_keys
+                prompt.example, stack, job.n_rows, len(prompt.ids), job.n_keys, beginning
             )
-            self._n_tokens += len(prompt.ids)
+            self._n_tokens += len(prompt.ids) + _JOB_TOKENS
             if self._n_tokens <= _KEPT_TOKENS:
                 self.jobs[job.key] = job
             if stack == "decoder" and not job.pooled:
@@ -249,14 +262,22 @@ def _stretches(positions: Positions) -> list[list[int]]:
     return [[int(run[0]), int(run[-1]) + 1] for run in runs]
 
 
+def _texts_and_pictures(prompt: Prompt, turns: Sequence[Turn]) -> tuple[str, ...]:
+    if prompt.example.token_ids is not None:
+        return (prompt.text,)
+    digests = (picture.digest for picture in prompt.pictures)
+    parts = [part for turn in turns for part in turn["content"]]
+    return tuple([part["text"] if part["type"] == "text" else next(digests) for part in parts])
+
+
 def _content(request: Request) -> str:
+    """In the order of CONTENT_PARTS."""
     prompt = request.prompt
-    hashes = {
-        "prompt": digest(prompt.ids if prompt.example.reply else prompt.text.encode()),
-        "pixels": pixels_hash(prompt),
-        "edits": digest(*((p.edit.effect, p.positions.tolist()) for p in request.edits)),
-    }
-    return " ".join(hashes[part][:8] for part in CONTENT_PARTS)
+    of_prompt = digest(prompt.ids if prompt.example.reply else prompt.text.encode())
+    of_pixels = pixels_hash(prompt) if prompt.pictures else _OF_NOTHING
+    edits = [(placed.edit.effect, placed.positions.tolist()) for placed in request.edits]
+    of_edits = digest(*edits) if edits else _OF_NOTHING
+    return f"{of_prompt[:8]} {of_pixels[:8]} {of_edits[:8]}"
 
 
 def _image_record(prompt: Prompt, index: int) -> ImageRecord:

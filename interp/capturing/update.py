@@ -17,7 +17,7 @@ from caches.manifest import MANIFEST, SHARDS, Info, Run, Settings
 from caches.shards import shard_paths
 from interp.cache.added_labels import LABELS, store_added
 from interp.capturing.contents import Contents, Task
-from interp.capturing.filling import Destination, Progress, annotating, sharing_order
+from interp.capturing.filling import Destination, Progress, annotating
 from interp.capturing.previous import Previous, loss, orphaned_records, previous_cache
 from interp.capturing.survey import Survey
 from interp.defaults import VERSION
@@ -82,7 +82,7 @@ class Update:
     def _keys_of_this_part(self) -> list[str]:
         """In the order that keeps shared prefixes together."""
         entries = self.survey.entries
-        keys = sorted(entries, key=lambda key: sharing_order(self.encoder, entries[key].example))
+        keys = sorted(entries, key=lambda key: entries[key].beginning)
         index, n_parts = self.part or (0, 1)
         return keys[len(keys) * index // n_parts : len(keys) * (index + 1) // n_parts]
 

@@ -38,12 +38,11 @@ class ArrivalCheck:
             if function := next(_functions(conversation), None):
                 raise InputError(f"Without a chat template, {function.description} is not shown.")
             return _lost_reasoning_fields(conversation, text)
-        form = _form(example, conversation)
-        is_plainly_there = all(conversation.content(s) in text for s in conversation.segments)
+        form = _plain_form(example, conversation, text)
         lost = []
-        if form not in self._sound_forms or not is_plainly_there:
+        if form not in self._sound_forms:
             lost = self._check_with_marks(example, conversation)
-            if not lost:
+            if form is not None and not lost:
                 self._sound_forms.add(form)
         return sorted({*lost, *_lost_reasoning_fields(conversation, text)})
 
@@ -75,18 +74,23 @@ class ArrivalCheck:
         return lost
 
 
-def _form(example: Example, conversation: Conversation) -> Hashable:
-    """All that a template's choices usually depend on."""
-    turns = tuple(
-        (turn["role"], len(turn["content"]), len(_tool_calls(turn))) for turn in conversation.turns
-    )
-    segments = tuple((segment.text, segment.is_reasoning) for segment in conversation.segments)
-    return turns, segments, len(conversation.tools or ()), example.thinking
+def _plain_form(example: Example, conversation: Conversation, text: str) -> Hashable | None:
+    """All that a template's choices usually depend on. None unless every text is plainly there."""
+    form: list[object] = [example.thinking, len(conversation.tools or ())]
+    contents = [conversation.prefill or ""]
+    for turn in conversation.turns:
+        form += turn["role"], len(turn["content"]), len(_tool_calls(turn))
+        contents += [part["text"] if part["type"] == "text" else "" for part in turn["content"]]
+    for content in map(str.strip, contents):
+        if "think>" in content or content not in text:
+            return None
+        form.append(bool(content))
+    return tuple(form)
 
 
 def _tool_calls(turn: Mapping[str, object]) -> list[object]:
     calls = turn.get("tool_calls")
-    return list(calls) if isinstance(calls, list | tuple) else []
+    return list(calls) if calls and isinstance(calls, list | tuple) else []
 
 
 def _functions(conversation: Conversation) -> Iterator[_Function]:
@@ -108,5 +112,6 @@ def _lost_reasoning_fields(conversation: Conversation, text: str) -> list[int]:
     return [
         number
         for number, turn in enumerate(conversation.turns)
-        if any(str(turn.get(field) or "").strip() not in text for field in _REASONING_FIELDS)
+        if not turn.keys().isdisjoint(_REASONING_FIELDS)
+        and any(str(turn.get(field) or "").strip() not in text for field in _REASONING_FIELDS)
     ]

@@ -44,7 +44,7 @@ class Arrived(NamedTuple):
     content: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Conversation:
     turns: list[Turn]
     prefill: str | None

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from itertools import groupby
-from typing import TYPE_CHECKING
+from itertools import chain, groupby, islice
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -16,31 +16,33 @@ from interp.encoding.conversations import Conversation
 from interp.encoding.pictures import Picture, Pictures
 from interp.encoding.prompts import Layout, Positions, Prompt
 from interp.encoding.regions import AreaWeights
-from interp.encoding.rendering import bidirectional_prefix, chat_template, render, uses_template
+from interp.encoding.rendering import bidirectional_prefix, chat_template, render_all, uses_template
 from interp.encoding.spans import locate
+from interp.encoding.tokenizing import token_ids, tokenize
 from interp.errors import InputError, about, first_line
 from interp.examples import Example
-from interp.models.encoders import PADDED_ENCODERS
 from interp.models.model import Model
 from interp.models.views import check_fixed_size, fixed_patches
 
 if TYPE_CHECKING:
-    from transformers import BatchEncoding, BatchFeature
+    from transformers import BatchFeature
 
+_RENDERED_TOGETHER = 32
+"""The turns of more would live long enough to set off Python's full garbage collections."""
 _TOKENIZED_TOGETHER = 512
+_Item = TypeVar("_Item")
 _IMAGE_LEFT_OUT = (
     "The model's chat template leaves out one of its images. Put images in the user's turns."
 )
 
 
-@dataclass(frozen=True)
-class _Rendered:
+class _Rendered(NamedTuple):
     """A prompt that lacks only its tokens."""
 
     example: Example
     text: str
-    pictures: list[Picture]
-    layouts: list[Layout]
+    pictures: Sequence[Picture] = ()
+    layouts: Sequence[Layout] = ()
     lost_reasoning: Sequence[int] = ()
 
 
@@ -50,7 +52,9 @@ class Encoder:
         self.pictures = Pictures()
         self.area_weights = AreaWeights()
         self._arrival = ArrivalCheck(model)
-        self._unknown_id = model.tokenizer.unk_token_id
+        tokenizer = model.tokenizer
+        has_other_use = tokenizer.unk_token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        self._unknown_id = None if has_other_use else tokenizer.unk_token_id
         self._layout = lru_cache(4096)(self._measure_layout)
 
     def forget_images(self) -> None:
@@ -63,13 +67,18 @@ class Encoder:
 
     def encode_all(self, examples: Sequence[Example]) -> Iterator[Prompt]:
         """In order. Errors name their example."""
-        for start in range(0, len(examples), _TOKENIZED_TOGETHER):
-            batch = [self._render(e) for e in examples[start : start + _TOKENIZED_TOGETHER]]
-            for special, run in groupby(batch, lambda r: self._adds_special(r.example, r.text)):
-                alike = list(run)
-                texts = [self._expand(rendered.text, rendered.layouts) for rendered in alike]
-                token_ids = self._tokenize(texts, special=special)["input_ids"]
-                yield from map(self._prompt, alike, token_ids)
+        few_at_a_time = map(self._render_all, _batches(examples, _RENDERED_TOGETHER))
+        batches = _batches(chain.from_iterable(few_at_a_time), _TOKENIZED_TOGETHER)
+        batch = next(batches, [])
+        ids = self._token_ids(batch)
+        # The tokenizer works on the next batch while Python makes the prompts of this one.
+        with ThreadPoolExecutor(1) as thread:
+            for following in batches:
+                following_ids = thread.submit(self._token_ids, following)
+                yield from map(self._prompt, batch, ids)
+                batch = following
+                ids = following_ids.result()
+        yield from map(self._prompt, batch, ids)
 
     def check_length(self, n_tokens: int) -> None:
         limit = self.model.architecture.max_tokens
@@ -96,7 +105,8 @@ class Encoder:
             raise InputError("Spans cannot be placed among this model's visual tokens.")
         if prompt.example.token_ids is not None:
             raise InputError(f"It is given as token_ids, so choose positions, not {name!r}.")
-        encoded = self._tokenize(
+        encoded = tokenize(
+            self.model,
             self._expand(prompt.text, prompt.layouts),
             special=self._adds_special(prompt.example, prompt.text),
             offsets=True,
@@ -114,7 +124,7 @@ class Encoder:
             parts.append(positions[positions >= 0])
         return parts
 
-    def process(self, example: Example, text: str, pictures: list[Picture]) -> BatchFeature:
+    def process(self, example: Example, text: str, pictures: Sequence[Picture]) -> BatchFeature:
         """The whole processor's output, for the plain path."""
         return self.model.processor(
             text=[text],
@@ -153,41 +163,76 @@ class Encoder:
         distinct = sorted(set(ids))
         return dict(zip(distinct, self.token_texts(distinct), strict=True))
 
-    def _render(self, example: Example) -> _Rendered:
+    def _render_all(self, examples: Sequence[Example]) -> list[_Rendered]:
+        model = self.model
+        takes_ids = model.architecture.reads_text
+        with_text = [e for e in examples if e.token_ids is None or not takes_ids]
+        template = chat_template(model)
+        conversations = []
+        pictures = []
+        for example in with_text:
+            with about(example.title):
+                conversations.append(Conversation.of(example, template))
+                pictures.append(self._pictures(conversations[-1]))
+        texts = render_all(model, with_text, conversations)
+        rendered = map(self._checked, with_text, conversations, pictures, texts)
+        return [
+            next(rendered) if e.token_ids is None or not takes_ids else self._as_ids(e)
+            for e in examples
+        ]
+
+    def _as_ids(self, example: Example) -> _Rendered:
+        assert example.token_ids is not None
+        with about(example.title):
+            self._check_prefix_model(example)
+            self.check_token_ids(example.token_ids)
+        return _Rendered(example, self.model.tokenizer.decode(example.token_ids))
+
+    def _pictures(self, conversation: Conversation) -> list[Picture]:
+        model = self.model
+        turns = conversation.turns
+        sources = [part["image"] for turn in turns for part in turn["content"] if "image" in part]
+        if sources and not model.sees:
+            raise InputError(
+                f"It has an image, but {model.name} reads only text. Use a vision-language model."
+            )
+        if sources and not hasattr(model.processor, "image_processor"):
+            raise InputError(
+                f"It has an image, but {model.name} came with a tokenizer alone. Give "
+                "load_model a processor."
+            )
+        if model.sees:
+            self._check_n_images(len(sources))
+        return [*map(self.pictures.get, sources)]
+
+    def _checked(
+        self, example: Example, conversation: Conversation, pictures: list[Picture], text: str
+    ) -> _Rendered:
         model = self.model
         with about(example.title):
-            if model.architecture.is_prefix_model and (
-                example.token_ids or example.bos is not None
-            ):
-                raise InputError(
-                    f"{model.name} reads its question both ways, after a BOS token in a place of "
-                    "its own. Give it text, without token_ids or bos."
-                )
-            if example.token_ids is not None and model.architecture.reads_text:
-                self.check_token_ids(example.token_ids)
-                return _Rendered(example, model.tokenizer.decode(example.token_ids), [], [])
-            conversation = Conversation.of(example, chat_template(model))
-            parts = (part for turn in conversation.turns for part in turn["content"])
-            sources = [part["image"] for part in parts if part["type"] == "image"]
-            if sources and not model.sees:
-                raise InputError(
-                    f"It has an image, but {model.name} reads only text. "
-                    "Use a vision-language model."
-                )
-            if sources and not hasattr(model.processor, "image_processor"):
-                raise InputError(
-                    f"It has an image, but {model.name} came with a tokenizer alone. Give "
-                    "load_model a processor."
-                )
-            self._check_n_images(len(sources))
-            pictures = [self.pictures.get(source) for source in sources]
-            text = render(model, example, conversation)
+            self._check_prefix_model(example)
             lost_reasoning = self._arrival.lost_reasoning(example, conversation, text)
             layouts = []
             if model.architecture.vision and hasattr(model.processor, "image_processor"):
                 self._check_image_markers(text, len(pictures))
                 layouts = [self._layout(picture.size) for picture in pictures]
-        return _Rendered(example, text, pictures, layouts, lost_reasoning)
+        return _Rendered(example, text, tuple(pictures), tuple(layouts), tuple(lost_reasoning))
+
+    def _token_ids(self, batch: Sequence[_Rendered]) -> list[list[int]]:
+        ids = []
+        for special, run in groupby(batch, lambda r: self._adds_special(r.example, r.text)):
+            texts = [self._expand(rendered.text, rendered.layouts) for rendered in run]
+            ids += token_ids(self.model, texts, special=special)
+        return ids
+
+    def _check_prefix_model(self, example: Example) -> None:
+        if (
+            example.token_ids or example.bos is not None
+        ) and self.model.architecture.is_prefix_model:
+            raise InputError(
+                f"{self.model.name} reads its question both ways, after a BOS token in a place of "
+                "its own. Give it text, without token_ids or bos."
+            )
 
     def _check_n_images(self, n_images: int) -> None:
         architecture = self.model.architecture
@@ -221,7 +266,8 @@ class Encoder:
             elif not self.model.architecture.is_encoder:  # those were trained with [UNK]
                 self.check_known(rendered.text, text_ids)
             prompt_ids = self._with_bos(text_ids, example.bos)
-            ids = np.array([*prompt_ids, *self._reply_ids(example)], dtype=np.int64)
+            all_ids = [*prompt_ids, *self._reply_ids(example)] if example.reply else prompt_ids
+            ids = np.fromiter(all_ids, np.int64, len(all_ids))
             self.check_length(len(ids))
             visual = []
             if rendered.pictures:
@@ -233,7 +279,7 @@ class Encoder:
             ids,
             rendered.pictures,
             rendered.layouts,
-            visual,
+            tuple(visual),
             bos_shift=len(prompt_ids) - len(text_ids),
             lost_reasoning=rendered.lost_reasoning,
             n_bidirectional=self._n_bidirectional(rendered, len(ids)),
@@ -244,7 +290,8 @@ class Encoder:
         if not architecture.is_prefix_model:
             return n_tokens if architecture.looks_both_ways else 0
         prefix = bidirectional_prefix(self.model, Conversation.of(rendered.example, ""))
-        return len(self._tokenize(self._expand(prefix, rendered.layouts), special=False).input_ids)
+        expanded = self._expand(prefix, rendered.layouts)
+        return len(tokenize(self.model, expanded, special=False).input_ids)
 
     def _processed_ids(self, rendered: _Rendered) -> list[int]:
         """Only the processor itself knows how many tokens an unknown family gives an image."""
@@ -262,8 +309,7 @@ class Encoder:
         if self._unknown_id is None or self._unknown_id not in ids:
             return
         tokenizer = self.model.tokenizer
-        has_other_use = self._unknown_id in (tokenizer.bos_token_id, tokenizer.eos_token_id)
-        if not has_other_use and ids.count(self._unknown_id) > text.count(tokenizer.unk_token):
+        if ids.count(self._unknown_id) > text.count(tokenizer.unk_token):
             raise InputError(
                 f"The model's tokenizer turns some of its text into {tokenizer.unk_token}. "
                 "Remove the characters that it does not know."
@@ -301,7 +347,7 @@ class Encoder:
         views = family.views(self.model.processor, pixels, blank)
         return Layout(views, text, tuple(pixels["pixel_values"].shape))
 
-    def _expand(self, text: str, layouts: list[Layout]) -> str:
+    def _expand(self, text: str, layouts: Sequence[Layout]) -> str:
         """The text with each image's placeholder replaced by all its tokens."""
         if not layouts:
             return text
@@ -318,22 +364,6 @@ class Encoder:
         bos = self.model.tokenizer.bos_token
         return not (bos and text.startswith(bos))
 
-    def _tokenize(
-        self, text: str | list[str], *, special: bool, offsets: bool = False
-    ) -> BatchEncoding:
-        architecture = self.model.architecture
-        is_padded = architecture.model_type in PADDED_ENCODERS
-        return self.model.tokenizer(
-            text,
-            padding="max_length" if is_padded else False,
-            max_length=architecture.max_tokens if is_padded else None,
-            truncation=False,
-            add_special_tokens=special,
-            return_offsets_mapping=offsets,
-            return_attention_mask=False,
-            verbose=False,
-        )
-
     def _reply_ids(self, example: Example) -> tuple[int, ...]:
         if example.reply is None:
             return ()
@@ -344,7 +374,7 @@ class Encoder:
             )
         return example.reply.token_ids
 
-    def _visual_positions(self, ids: np.ndarray, layouts: list[Layout]) -> list[Positions]:
+    def _visual_positions(self, ids: np.ndarray, layouts: Sequence[Layout]) -> list[Positions]:
         positions = np.flatnonzero(ids == self.model.architecture.image_token_id)
         if not layouts:
             return [positions]
@@ -356,3 +386,9 @@ class Encoder:
             )
         ends = np.cumsum([len(layout.boxes) for layout in layouts])
         return np.split(positions[shows_image], ends[:-1])
+
+
+def _batches(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch

@@ -1,7 +1,7 @@
 """An example as tokens, with the place and the box of every visual token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -50,10 +50,10 @@ class Prompt:
     text: str
     """With one placeholder for each image."""
     ids: Int64[np.ndarray, " token"]
-    pictures: list[Picture] = field(default_factory=list)
-    layouts: list[Layout] = field(default_factory=list)
+    pictures: Sequence[Picture] = ()
+    layouts: Sequence[Layout] = ()
     """One for each picture, or none if the model's geometry is unknown."""
-    visual: list[Positions] = field(default_factory=list)
+    visual: Sequence[Positions] = ()
     """The positions of each picture's tokens; all in one array if the geometry is unknown."""
     bos_shift: int = 0
     """1 if a BOS token was put before the tokens of `text`, and -1 if theirs was taken away."""

@@ -2,17 +2,20 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
 
 from jinja2 import TemplateError
 
 from caches import digest
 from interp.encoding.conversations import Conversation
 from interp.encoding.prompts import Prompt
-from interp.errors import InputError, first_line
+from interp.errors import InputError, about, first_line
 from interp.examples import Example, Turn
 from interp.models.model import Model
 from interp.rows.spec import Rendering
@@ -38,27 +41,83 @@ def can_think(model: Model) -> bool:
     return "enable_thinking" in chat_template(model)
 
 
-def rendering_of(model: Model, prompt: Prompt) -> Rendering:
+def rendering_of(model: Model, prompt: Prompt, turns: Sequence[Turn] | None = None) -> Rendering:
+    """`turns` are those of its example, if they are at hand."""
     example = prompt.example
     template = chat_template(model) if uses_template(model, example) else ""
-    has_switch = "enable_thinking" in template or bool(template and example.prefill)
-    turns = example.turns if example.token_ids is None else []
-    has_system = bool(turns) and turns[0]["role"] == "system"
+    first_turn = (turns or example.turns)[0]
+    return _rendering(
+        template,
+        thinking=example.thinking,
+        bos=bool(prompt.ids[0] == model.bos_token_id),
+        date=example.date,
+        prefill=example.prefill or "",
+        system=_flat_text(first_turn) if first_turn["role"] == "system" else "",
+        tools=json.dumps(example.tools) if example.tools else "",
+    )
+
+
+@lru_cache(8)
+def _rendering(
+    template: str,
+    *,
+    thinking: bool,
+    bos: bool,
+    date: str | None,
+    prefill: str,
+    system: str,
+    tools: str,
+) -> Rendering:
+    has_switch = "enable_thinking" in template or bool(template and prefill)
     return Rendering(
         chat=bool(template),
-        thinking=example.thinking and has_switch,
-        bos=bool(prompt.ids[0] == model.bos_token_id),
+        thinking=thinking and has_switch,
+        bos=bos,
         template=_template_hash(template) if template else None,
-        date=(example.date or DEFAULT_DATE) if "strftime_now" in template else None,
-        prefill=example.prefill or "",
-        system=_flat_text(turns[0]) if has_system else "",
-        tools=json.dumps(example.tools) if example.tools else "",
+        date=(date or DEFAULT_DATE) if "strftime_now" in template else None,
+        prefill=prefill,
+        system=system,
+        tools=tools,
     )
 
 
 @lru_cache(8)
 def _template_hash(template: str) -> str:
     return digest(template)
+
+
+class _TemplateCall(NamedTuple):
+    """Conversations that agree in this go through the template in one call."""
+
+    is_closed: bool
+    thinking: bool
+    date: str | None
+
+
+def render_all(
+    model: Model, examples: Sequence[Example], conversations: Sequence[Conversation]
+) -> Iterator[str]:
+    """As `render`. Errors name their example."""
+
+    def template_call(pair: tuple[Example, Conversation]) -> _TemplateCall | None:
+        example, conversation = pair
+        if conversation.prefill or conversation.tools or not uses_template(model, example):
+            return None
+        is_closed = conversation.turns[-1]["role"] == "assistant"
+        return _TemplateCall(is_closed, example.thinking, example.date)
+
+    for call, run in groupby(zip(examples, conversations, strict=True), template_call):
+        pairs = list(run)
+        if call:
+            with suppress(InputError):  # one by one, the error finds its example
+                alike = [conversation for _, conversation in pairs]
+                ending = {"add_generation_prompt": not call.is_closed}
+                yield from _templated(model, pairs[0][0], alike, **ending)
+                continue
+        for example, conversation in pairs:
+            with about(example.title):
+                text = render(model, example, conversation)
+            yield text
 
 
 def render(model: Model, example: Example, conversation: Conversation) -> str:
@@ -75,12 +134,12 @@ def render(model: Model, example: Example, conversation: Conversation) -> str:
         return "\n\n".join(_flat_text(turn, image) for turn in turns) + (prefill or "")
     if not prefill:
         is_closed = turns[-1]["role"] == "assistant"
-        return _templated(model, example, conversation, add_generation_prompt=not is_closed)
+        return _templated(model, example, [conversation], add_generation_prompt=not is_closed)[0]
     if example.thinking:
         return _begun_thinking(model, example, conversation, prefill)
     begun = Turn(role="assistant", content=[{"type": "text", "text": prefill}])
     continued = replace(conversation, turns=[*turns, begun], prefill=None)
-    text = _templated(model, example, continued, continue_final_message=True)
+    (text,) = _templated(model, example, [continued], continue_final_message=True)
     # Templates trim a turn, but the space at the end of a prefill decides the next token.
     return text.rstrip() + prefill[len(prefill.rstrip()) :]
 
@@ -103,17 +162,23 @@ def _begun_thinking(
             "With thinking, a prefill begins a <think> block, but the model's chat template has "
             "none. Turn thinking off, or write the whole text out, with chat off."
         )
-    text = _templated(model, example, conversation, add_generation_prompt=True)
+    (text,) = _templated(model, example, [conversation], add_generation_prompt=True)
     is_open = text.rstrip().endswith(_THINK)
     if prefill.lstrip().startswith(_THINK):
         return (text.rstrip().removesuffix(_THINK) if is_open else text) + prefill
     return text + prefill if is_open else f"{text}{_THINK}\n{prefill}"
 
 
-def _templated(model: Model, example: Example, conversation: Conversation, **ending: bool) -> str:
-    turns = conversation.turns
-    # Templates of text models take each turn's content as one string.
-    messages = turns if model.sees else [{**turn, "content": _flat_text(turn)} for turn in turns]
+def _templated(
+    model: Model, example: Example, conversations: Sequence[Conversation], **ending: bool
+) -> list[str]:
+    """All with the tools of the first, and the settings of `example`."""
+    conversation = conversations[0]
+    messages: list[Sequence[Mapping[str, object]]] = [each.turns for each in conversations]
+    if not model.sees:  # templates of text models take each turn's content as one string
+        messages = [
+            [{**turn, "content": _flat_text(turn)} for turn in each.turns] for each in conversations
+        ]
     templater = model.processor if model.processor.chat_template else model.tokenizer
     options: dict[str, object] = dict(ending)
     if conversation.tools:
@@ -124,7 +189,7 @@ def _templated(model: Model, example: Example, conversation: Conversation, **end
         template = _chosen(templater.chat_template, conversation)
         options["chat_template"] = _with_date(template, example.date or DEFAULT_DATE)
     try:
-        return str(templater.apply_chat_template(messages, tokenize=False, **options))
+        return list(templater.apply_chat_template(messages, tokenize=False, **options))
     except (TemplateError, TypeError, ValueError) as error:
         raise InputError(f"The model's chat template refuses it: {first_line(error)}.") from None
 
@@ -155,4 +220,4 @@ def _bare_image(model: Model) -> str:
 
 
 def _flat_text(turn: Turn, image: str = "") -> str:
-    return "".join(part["text"] if part["type"] == "text" else image for part in turn["content"])
+    return "".join([part["text"] if part["type"] == "text" else image for part in turn["content"]])

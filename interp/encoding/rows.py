@@ -1,5 +1,6 @@
 """From a prompt's chosen tokens to rows: what each row stands for, and how they are pooled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -25,14 +26,23 @@ class PooledRows:
 
 def token_rows(prompt: Prompt, positions: Positions) -> RowInfo:
     """A row for each of these tokens."""
-    rows = RowInfo.blank(len(positions))
-    rows.position[:] = positions
-    rows.token_id[:] = prompt.ids[positions]
-    for image, layout in enumerate(prompt.layouts):
-        _, row, token = np.intersect1d(positions, prompt.visual[image], return_indices=True)
-        rows.image[row] = image
-        rows.box[row] = layout.boxes.numpy()[token]
-        rows.thumbnail[row] = layout.in_thumbnail[token]
+    return joined_token_rows([prompt], [positions])
+
+
+def joined_token_rows(prompts: Sequence[Prompt], positions: Sequence[Positions]) -> RowInfo:
+    """The same for several prompts, end to end."""
+    pairs = list(zip(prompts, positions, strict=True))
+    rows = RowInfo.blank(sum(map(len, positions)))
+    np.concatenate(positions, out=rows.position)
+    np.concatenate([prompt.ids[chosen] for prompt, chosen in pairs], out=rows.token_id)
+    first_row = 0
+    for prompt, chosen in pairs:
+        for image, layout in enumerate(prompt.layouts):
+            _, row, token = np.intersect1d(chosen, prompt.visual[image], return_indices=True)
+            rows.image[first_row + row] = image
+            rows.box[first_row + row] = layout.boxes.numpy()[token]
+            rows.thumbnail[first_row + row] = layout.in_thumbnail[token]
+        first_row += len(chosen)
     return rows
 
 

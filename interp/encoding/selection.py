@@ -30,6 +30,8 @@ def select(encoder: Encoder, prompt: Prompt, tokens: Tokens, regions: Regions = 
     """The tokens that touch `regions` if those are given, and else `tokens`, in sequence order."""
     if regions is not None:
         return region_positions(prompt, regions)
+    if isinstance(tokens, str) and tokens == "last":
+        return np.array([len(prompt.ids) - 1])
     if (stretch := as_slice(tokens)) is not None:
         positions = np.arange(len(prompt.ids))[stretch]
     elif isinstance(tokens, str):
@@ -52,8 +54,6 @@ def _named_positions(encoder: Encoder, prompt: Prompt, name: str) -> Positions:
     n_tokens = len(prompt.ids)
     if name == "all":
         return np.arange(n_tokens)
-    if name == "last":
-        return np.array([n_tokens - 1])
     if name == "image":
         return _image_positions(prompt)
     if name == "response" and prompt.example.reply:

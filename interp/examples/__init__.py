@@ -138,6 +138,8 @@ class Example:
 
     @property
     def images(self) -> list[ImageSource]:
+        if self.messages is None:
+            return [] if self.image is None else [self.image]
         return [part["image"] for turn in self.turns for part in turn["content"] if "image" in part]
 
     def with_images(self, convert: Callable[[ImageSource], ImageSource]) -> "Example":
@@ -174,6 +176,8 @@ class Example:
         for name, check in _DICT_FIELDS.items():
             is_empty = type(fields[name]) is dict and not fields[name]
             fields[name] = {} if is_empty else check(name, fields[name])
+        if isinstance(self.messages, list):  # the caller may go on to add turns to its list
+            fields["messages"] = list(self.messages)
         if self.reply is not None and not isinstance(self.reply, Reply):
             raise values.wrong("reply", "what interp.generate gave", self.reply)
 

@@ -47,9 +47,8 @@ def final_rows(runner: Runner, requests: Sequence[Request], *, start: int = 0) -
     lengths = [len(request.positions) for request in requests]
     row_ids = np.arange(sum(lengths))
     if runner.engine.on_tree:
-        keys = (token_keys(runner.engine.architecture, request) for request in requests)
-        pairs = zip(keys, requests, strict=True)
-        row_ids = np.concatenate([prefix_ids(k)[request.positions] for k, request in pairs])
+        keys = [token_keys(runner.engine.architecture, request) for request in requests]
+        row_ids = prefix_ids(keys, [request.positions for request in requests])
     _, first_copies, state_of = np.unique(row_ids, return_index=True, return_inverse=True)
     read = runner.read(requests, [FINAL], start=start)
     states = torch.cat([rows[FINAL] for rows in read])[first_copies]

@@ -1,17 +1,24 @@
 """Row ids: 64-bit hashes that are equal for rows with equal activations, in any example."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import Int64
 
 from interp.rows.pooling import Pooling
 
 RowIds = Int64[np.ndarray, " row"]
+_Integers = Int64[np.ndarray, " _"]
 
 
-def prefix_ids(token_keys: Int64[np.ndarray, " token"]) -> RowIds:
-    """For each token, a hash of it and of all that comes before it."""
-    placed = _mixed(token_keys) + np.arange(len(token_keys))
-    return _mixed(np.cumsum(_mixed(placed)))
+def prefix_ids(token_keys: Sequence[_Integers], positions: Sequence[_Integers]) -> RowIds:
+    """For some tokens of each sequence, a hash of the token and of all that comes before it."""
+    lengths = np.array([len(keys) for keys in token_keys])
+    starts = lengths.cumsum() - lengths
+    placed = _mixed(np.concatenate(token_keys)) + np.arange(lengths.sum()) - starts.repeat(lengths)
+    totals = np.concatenate([[0], _mixed(placed)]).cumsum()
+    start_of_row = starts.repeat([len(chosen) for chosen in positions])
+    return _mixed(totals[start_of_row + np.concatenate(positions) + 1] - totals[start_of_row])
 
 
 def numbered_ids(entry_key: str, n_rows: int) -> RowIds:
