@@ -13,6 +13,8 @@ Source = Features | Callable[[], Iterable[Features]]
 EXACT_WIDTH = 1024
 """Up to this width all eigenvectors are computed, and beyond it `_N_COMPONENTS` rough ones."""
 _N_COMPONENTS = 512
+_ROWS_TO_AGREE = 3
+"""With so many rows for each feature, any two sets of rows have much the same eigenvectors."""
 
 
 class Batch(NamedTuple):
@@ -53,7 +55,8 @@ class Design:
     """Of the standardised features along each component, ascending."""
     components: Float[Tensor, "layer component d"]
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, like: "Design | None" = None) -> None:
+        """Fits run on the device of the features. `like` is of other rows of the same features."""
         self.n_rows = 0
         total = torch.zeros((), dtype=torch.float64)
         for x in batches_of(source):
@@ -61,10 +64,18 @@ class Design:
             for part in x.split(1024, dim=1):
                 total = total + part.sum(1, keepdim=True, dtype=torch.float64)
         self.mean = (total / self.n_rows).float()
+        self.device = self.mean.device
         self._centred = _centred(source, self.mean)
         self.scale = self._inverse_spread()
-        is_narrow = self.mean.shape[2] <= EXACT_WIDTH
-        eigen = self._exact_eigenvectors() if is_narrow else self._rough_eigenvectors()
+        width = self.mean.shape[2]
+        if like and min(like.n_rows, self.n_rows) >= _ROWS_TO_AGREE * width:
+            eigen = _Eigen(like.variances, like.components)
+        elif self.n_rows < width and self.n_rows <= EXACT_WIDTH:
+            eigen = self._eigenvectors_from_rows()
+        else:
+            eigen = (
+                self._exact_eigenvectors() if width <= EXACT_WIDTH else self._rough_eigenvectors()
+            )
         self.variances = eigen.values
         self.components = eigen.vectors
 
@@ -88,11 +99,19 @@ class Design:
         eigen = _eigh(correlations)
         return _Eigen(eigen.values, eigen.vectors.contiguous())
 
+    def _eigenvectors_from_rows(self) -> _Eigen:
+        """Few rows span few directions. The first component is zero, and stands for all others."""
+        x = torch.cat([batch.x for batch in self.batches()], dim=1) * self.scale
+        squares, in_rows = _eigh(x @ x.mT)
+        is_resolved = squares > 1e-5 * squares[:, -1:]
+        inverse_lengths = torch.where(is_resolved, squares.rsqrt(), 0)
+        return _Eigen(squares * is_resolved / self.n_rows, in_rows @ x * inverse_lengths[..., None])
+
     def _rough_eigenvectors(self) -> _Eigen:
         """Randomised subspace iteration, which never forms the [d, d] correlations."""
         n_layers, _, width = self.mean.shape
         rng = torch.Generator().manual_seed(0)
-        basis = torch.randn(n_layers, width, _N_COMPONENTS, generator=rng)
+        basis = torch.randn(n_layers, width, _N_COMPONENTS, generator=rng).to(self.device)
         for _ in range(2):
             basis = torch.linalg.qr(self._correlations_times(basis)).Q
         scaled = basis * self.scale.mT

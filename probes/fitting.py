@@ -11,15 +11,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from probes.design import Design
-from probes.lbfgs import Evaluation, Vectors, minimise
+from probes.design import Design, with_rows
+from probes.lbfgs import Curvature, Evaluation, Vectors, minimise
 
 Penalties = Float[Tensor, "*layer penalty"]
 """The same for every layer, or each layer's own."""
 _Outputs = Float[Tensor, "layer penalty output row"]
-# A unit is one output under one penalty. All units of a layer share one matrix product.
-_Weights = Float[Tensor, "layer unit d"]
-_PerUnit = Float[Tensor, "layer unit 1"]
+_Points = Float[Tensor, "layer penalty output d+1"]
+"""Weights on standardised features, and then the bias."""
+_OUTPUTS_AT_ONCE = 2**20
+_LEAST_CURVATURE = 1e-7
 
 
 class Coefficients(NamedTuple):
@@ -30,8 +31,11 @@ class Coefficients(NamedTuple):
 
 
 class _BatchLoss(NamedTuple):
+    """Sums over some rows, and the gradient of each."""
+
     total: Float[Tensor, "layer penalty"]
     gradient: _Outputs
+    curvature: Float[Tensor, "layer penalty output"]
 
 
 _Loss = Callable[[_Outputs, slice], _BatchLoss]
@@ -42,33 +46,41 @@ def fit_ridge(design: Design, y: Float[Tensor, "row output"], penalties: Penalti
     """Least squares. Biases have the dtype of `y`: timestamps, say, need float64."""
     mean = y.mean(0)
     spread = y.std(0, correction=0).clamp(min=1e-30)
-    targets = ((y - mean) / spread).float().T.contiguous()
+    targets = ((y - mean) / spread).float().T.contiguous().to(design.device)
 
     def loss(outputs: _Outputs, rows: slice) -> _BatchLoss:
         residual = outputs - targets[:, rows]
-        return _BatchLoss(residual.square().sum((2, 3)) / 2, residual)
+        curvature = outputs.new_full(outputs.shape[:3], outputs.shape[3])
+        return _BatchLoss(residual.square().sum((2, 3)) / 2, residual, curvature)
 
-    standardised = _fit(design, loss, y.shape[1], penalties, curvature=1)
+    problems = _Problems(design, loss, penalties, y.shape[1], is_softmax=False)
+    standardised = problems.solve(problems.zeros(), roughly=False)
     return Coefficients(
         (standardised.weight * spread[:, None]).float(), standardised.bias.to(y) * spread + mean
     )
 
 
 def fit_logistic(
-    design: Design, y: Float[Tensor, "row class"], penalties: Penalties, *, any_of: bool = False
+    design: Design,
+    y: Float[Tensor, "row class"],
+    penalties: Penalties,
+    *,
+    any_of: bool = False,
+    start: Coefficients | None = None,
+    roughly: bool = False,
 ) -> Coefficients:
-    """Softmax regression on the target probabilities `y`.
+    """Softmax regression on the target probabilities `y`, searched for from `start`.
 
     With `any_of`, the loss is minus the log of the total probability of the classes whose target
     is above zero. It lets the head favour one of several good answers, and is not convex.
     """
     n_classes = y.shape[1]
-    targets = y.T.contiguous()
-    log_is_good = (y.T > 0).log()
+    targets = y.T.contiguous().to(design.device)
+    log_is_good = (targets > 0).log() if any_of else None
 
     def loss(outputs: _Outputs, rows: slice) -> _BatchLoss:
         log_p = outputs.log_softmax(2)
-        if any_of:
+        if log_is_good is not None:
             log_p_good = log_p + log_is_good[:, rows]
             wanted = log_p_good.softmax(2)
             log_likelihood = log_p_good.logsumexp(2).sum(-1)
@@ -76,106 +88,105 @@ def fit_logistic(
             wanted = targets[:, rows]
             log_likelihood = (log_p * wanted).sum((2, 3))
         # The floor keeps denormal numbers, which are very slow, out of the products.
-        probabilities = log_p.clamp_(min=-40).exp_()
-        return _BatchLoss(-log_likelihood, probabilities - wanted)
+        p = log_p.clamp_(min=-40).exp_()
+        curvature = torch.addcmul(p, p, p, value=-1).sum(3)
+        return _BatchLoss(-log_likelihood, p.sub_(wanted), curvature)
 
     if n_classes == 2:
         # Two softmax rows share what scikit-learn puts in one, so each is penalised twice as much.
         penalties = penalties * 2
-    return _fit(design, loss, n_classes, penalties, curvature=0.03)
+    problems = _Problems(design, loss, penalties, n_classes, is_softmax=True)
+    if start is not None:
+        return problems.solve(problems.standardised(start), roughly=roughly)
+    points = problems.zeros()
+    log_prior = targets.mean(1).clamp(min=_LEAST_CURVATURE).log()
+    points[..., -1] = log_prior - log_prior.mean()
+    return problems.solve(points, roughly=roughly)
 
 
-class _Parameters(NamedTuple):
-    """On standardised features. Their gradient has the same form."""
+class _Problems:
+    """One for each layer and penalty. All those of a layer share each matrix product."""
 
-    weight: _Weights
-    bias: _PerUnit
+    def __init__(
+        self, design: Design, loss: _Loss, penalties: Penalties, n_outputs: int, *, is_softmax: bool
+    ) -> None:
+        n_layers, _, width = design.mean.shape
+        self._design = design
+        self._loss = loss
+        self._is_softmax = is_softmax
+        self._penalty = penalties.to(design.mean).expand(n_layers, -1)[..., None, None]
+        self._shape = (*self._penalty.shape[:2], n_outputs, width + 1)
+        self._scale = design.scale[:, None]
 
+    def zeros(self) -> _Points:
+        return self._design.mean.new_zeros(self._shape)
 
-class _Preconditioner:
-    """Coordinates for the search, in which the loss curves about equally in every direction.
+    def standardised(self, raw: Coefficients) -> _Points:
+        weight, bias = (x.to(self._design.device) for x in raw)
+        centred_bias = bias + (weight * self._design.mean[:, None]).sum(-1)
+        scaled = torch.where(self._scale > 0, weight / self._scale, 0)
+        return torch.cat([scaled, centred_bias[..., None]], -1)
 
-    `curvature` is a guess at the loss's second derivative. It sets the speed, not the result.
-    """
+    def solve(self, start: _Points, *, roughly: bool) -> Coefficients:
+        """The result is on the CPU."""
+        flat = start.flatten(0, 1).flatten(1)
+        best = minimise(self._objective, self._precondition, flat, roughly=roughly)
+        best = best.view(self._shape)
+        weight = best[..., :-1] * self._scale
+        bias = best[..., -1] - (weight * self._design.mean[:, None]).sum(-1)
+        return Coefficients(weight.cpu(), bias.cpu())
 
-    def __init__(self, design: Design, penalty: _PerUnit, curvature: float) -> None:
-        _, n_components, width = design.components.shape
-        self._components = design.components
-        self._has_all_components = n_components == width
-        self._stretch = (curvature * design.variances[:, None] + penalty).rsqrt()
-        self._bias_stretch = curvature**-0.5
-        self._n_rows = design.n_rows
+    def _objective(self, points: Vectors) -> Evaluation:
+        """One pass over the features."""
+        weight, bias = points.view(self._shape).tensor_split([-1], dim=-1)
+        # Scaling the weights is the same as standardising the features, and much cheaper.
+        scaled = (weight * self._scale).flatten(1, 2)
+        total = weight.new_zeros(self._shape[:2])
+        curvature = weight.new_zeros(self._shape[:3])
+        bias_gradient = torch.zeros_like(bias)
+        weight_gradient = torch.zeros_like(scaled)
+        n_at_once = max(_OUTPUTS_AT_ONCE // bias.numel(), 512)
+        pieces = (x for batch in self._design.batches() for x in batch.x.split(n_at_once, dim=1))
+        for x, rows in with_rows(pieces):
+            of_batch = self._loss((scaled @ x.mT).unflatten(1, self._shape[1:3]).add_(bias), rows)
+            total += of_batch.total
+            curvature += of_batch.curvature
+            weight_gradient.baddbmm_(of_batch.gradient.flatten(1, 2), x)
+            bias_gradient += of_batch.gradient.sum(-1, keepdim=True)
 
-    def parameters(self, point: Float[Tensor, "layer unit d+1"]) -> _Parameters:
-        """The weights and biases at a point of the search."""
-        coordinates = point[..., :-1]
-        if self._has_all_components:
-            weight = (coordinates * self._stretch) @ self._components
-        else:
-            weight = self._stretched(coordinates)
-        return _Parameters(weight, point[..., -1:] * self._bias_stretch)
+        n_rows = self._design.n_rows
+        shrinking = self._penalty * weight
+        loss = total / n_rows + (shrinking * weight).sum((2, 3)) / 2
+        by_weight = shrinking.addcmul_(
+            weight_gradient.view_as(weight), self._scale, value=1 / n_rows
+        )
+        gradient = torch.cat([by_weight, bias_gradient / n_rows], -1)
+        return Evaluation(
+            loss.flatten(), gradient.view_as(points), curvature.flatten(0, 1) / n_rows
+        )
 
-    def gradient(
-        self, weight_gradient: _Weights, summed_bias_gradient: _PerUnit
-    ) -> Float[Tensor, "layer unit d+1"]:
-        """The chain rule through `parameters`. The bias's gradient comes as a sum over rows."""
-        if self._has_all_components:
-            by_weight = weight_gradient @ self._components.mT * self._stretch
-        else:
-            by_weight = self._stretched(weight_gradient)
-        by_bias = summed_bias_gradient * self._bias_stretch / self._n_rows
-        return torch.cat([by_weight, by_bias], dim=-1)
-
-    def _stretched(self, x: _Weights) -> _Weights:
-        """For wide features: what the components miss is stretched like the weakest of them."""
-        weakest = self._stretch[..., :1]
-        along_components = x @ self._components.mT * (self._stretch - weakest)
-        return along_components @ self._components + weakest * x
-
-
-def _fit(
-    design: Design, loss: _Loss, n_outputs: int, penalties: Penalties, *, curvature: float
-) -> Coefficients:
-    """One L-BFGS problem for each layer and penalty."""
-    n_layers, _, width = design.mean.shape
-    penalties = penalties.expand(n_layers, -1)
-    n_problems = penalties.numel()
-    penalty: _PerUnit = penalties.repeat_interleave(n_outputs, 1)[..., None]
-    preconditioner = _Preconditioner(design, penalty, curvature)
-
-    def parameters_at(points: Vectors) -> _Parameters:
-        return preconditioner.parameters(points.view(n_layers, -1, width + 1))
-
-    def objective(points: Vectors) -> Evaluation:
-        parameters = parameters_at(points)
-        total, gradient = _sum_over_rows(design, loss, parameters, n_outputs)
-        penalty_term = (penalty * parameters.weight.square()).view(*total.shape, -1).sum(-1) / 2
-        penalised_loss = total / design.n_rows + penalty_term
-        weight_gradient = gradient.weight / design.n_rows + penalty * parameters.weight
-        search_gradient = preconditioner.gradient(weight_gradient, gradient.bias)
-        return Evaluation(penalised_loss.flatten(), search_gradient.view(n_problems, -1))
-
-    start = torch.zeros(n_problems, n_outputs * (width + 1))
-    best = parameters_at(minimise(objective, start))
-    weight = best.weight * design.scale
-    bias = best.bias[..., 0] - (weight * design.mean).sum(-1)
-    return Coefficients(weight.unflatten(1, (-1, n_outputs)), bias.unflatten(1, (-1, n_outputs)))
-
-
-def _sum_over_rows(
-    design: Design, loss: _Loss, parameters: _Parameters, n_outputs: int
-) -> tuple[Float[Tensor, "layer penalty"], _Parameters]:
-    """The loss and its gradient, without the penalty, in one pass over the features."""
-    # Scaling the weights is the same as standardising the features, and much cheaper.
-    weight = parameters.weight * design.scale
-    total = torch.zeros(())
-    weight_gradient = torch.zeros_like(weight)
-    bias_gradient = torch.zeros_like(parameters.bias)
-    for x, rows in design.batches():
-        outputs = (weight @ x.mT + parameters.bias).unflatten(1, (-1, n_outputs))
-        batch_loss = loss(outputs, rows)
-        total = total + batch_loss.total
-        unit_gradient = batch_loss.gradient.flatten(1, 2)
-        weight_gradient.baddbmm_(unit_gradient, x)
-        bias_gradient += unit_gradient.sum(-1, keepdim=True)
-    return total, _Parameters(weight_gradient * design.scale, bias_gradient)
+    def _precondition(self, vectors: Tensor, curvature: Curvature) -> Tensor:
+        """As if each output's loss curved equally at every row."""
+        n_layers, n_penalties, n_outputs, _ = self._shape
+        components = self._design.components
+        of_weight, of_bias = vectors.view(n_layers, n_penalties, -1, *self._shape[2:]).tensor_split(
+            [-1], dim=-1
+        )
+        by_output = curvature.view(n_layers, n_penalties, 1, n_outputs, 1).clamp(
+            min=_LEAST_CURVATURE
+        )
+        if self._is_softmax:  # there a few rows have most of the curvature
+            by_output = by_output / 2
+        variances = self._design.variances[:, None, None, None]
+        stretch = 1 / (by_output * variances + self._penalty[..., None])
+        coordinates = of_weight.flatten(1, 3) @ components.mT
+        coordinates = coordinates.unflatten(1, of_weight.shape[1:4])
+        # What the components of wide features miss is stretched like the weakest of them.
+        weakest = stretch[..., :1] if components.shape[1] < components.shape[2] else 0
+        stretched = (coordinates * (stretch - weakest)).flatten(1, 3) @ components
+        result = torch.cat(
+            [stretched.view_as(of_weight) + weakest * of_weight, of_bias / by_output], -1
+        )
+        if self._is_softmax:  # adding the same to every class changes nothing
+            result -= result.mean(3, keepdim=True)
+        return result.view_as(vectors)

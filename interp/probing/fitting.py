@@ -29,6 +29,7 @@ from interp.arguments import (
 from interp.cache.coverage import Covering
 from interp.cache.first_tokens import first_token_note
 from interp.cache.reading import Cache, open_cache
+from interp.devices import analysis_device
 from interp.errors import InputError
 from interp.layers import Layer, Layers, choose_layers
 from interp.probing import learners, targets
@@ -66,6 +67,7 @@ class _Request:
     any_of: bool
     penalties: Sequence[float]
     seed: int
+    device: torch.device
     progress: bool
 
     def rows_of(self, cache: Cache) -> targets.Labelled:
@@ -75,7 +77,7 @@ class _Request:
         task = make_task(plan, self.rows_of(cache), self.task, any_of=self.any_of)
         _check_held_out_classes(task)
         controls = control_targets(task, self.seed) if with_controls else {}
-        fitter = Fitter(task, self.method, self.penalties, controls, self.seed)
+        fitter = Fitter(task, self.method, self.penalties, controls, self.seed, self.device)
         batches = fitter.layer_batches(choose_layers(self.layers, cache.layers))
         bar = tqdm(batches, "Probing", disable=not self.progress or len(batches) == 1, delay=1)
         fits = [of_layer for batch in bar for of_layer in fitter.fit(batch)]
@@ -118,11 +120,13 @@ def fit_probes(
     baselines: bool | Mapping[str, FeaturesOf] = True,
     beside: Mapping[str, Cache | str | os.PathLike[str]] | None = None,
     seed: int = 0,
+    device: str | torch.device = "auto",
     progress: bool = True,
 ) -> Probes:
     """Fit a head at every layer for the label `target`, or for several that are numbers.
 
-    `method` is "logistic" (ridge for numbers), "means", "component", "mlp" or "attention".
+    `method` is "logistic" (ridge for numbers), "means", "component", "mlp" or "attention". The
+    first is fitted on `device`, and the others on the CPU.
 
     `split` is (train, tune, test). By default it follows a label named "split", or else gives them
     60%, 20% and 20% of the groups. With under 100 groups the scores come from five `folds` of
@@ -152,7 +156,17 @@ def fit_probes(
     covering = Covering(background) if pool == "tokens" else None
     rows_pool = "mean" if method == "attention" else None if covering else pool
     request = _Request(
-        target, rows_pool, covering, layers, method, task, any_of, penalties, seed, progress
+        target,
+        rows_pool,
+        covering,
+        layers,
+        method,
+        task,
+        any_of,
+        penalties,
+        seed,
+        analysis_device(device),
+        progress,
     )
     rows = request.rows_of(cache)
     classify = not split and targets.find_classes(rows, task, warn=False) is not None

@@ -36,9 +36,7 @@ def best_constant(task: Task, rows: Rows, n_outputs: int) -> Targets:
 
 def linear(task: Task, features: Features) -> Targets:
     x = torch.from_numpy(features).float()[None]
-    return torch.cat(
-        [linear_fits(task, x, fold)(task.y, PENALTIES)[0].outputs for fold in task.folds]
-    )
+    return torch.cat([fit_to(task.y, PENALTIES)[0].outputs for fit_to in linear_fits(task, x)])
 
 
 def linear_or_forest(task: Task, features: Features, seed: int) -> Targets:
@@ -49,8 +47,8 @@ def linear_or_forest(task: Task, features: Features, seed: int) -> Targets:
     mean = task.y.mean(0)
     spread = 1 if task.classes else task.y.std(0).clamp(min=1e-30)
     outputs = []
-    for fold in task.folds:
-        head = linear_fits(task, x[None], fold)(task.y, PENALTIES)[0].head
+    for fold, fit_to in zip(task.folds, linear_fits(task, x[None]), strict=True):
+        head = fit_to(task.y, PENALTIES)[0].head
         rows = np.random.default_rng(seed).permutation(fold.train)[:_MAX_TREE_ROWS]
         forest = ExtraTreesRegressor(
             _N_TREES,

@@ -65,14 +65,17 @@ class Fitter:
     controls: Mapping[str, Sequence[Targets]]
     """By name: for each fold, other targets for all the task's rows."""
     seed: int
+    device: torch.device
 
     def layer_batches(self, layers: list[Layer]) -> list[list[Layer]]:
         """The layers that are fitted together."""
         batches = []
         for width, alike in groupby(layers, self.task.parts.train.width):
             n_floats = len(self.task.folds[0].train) * width + min(width, EXACT_WIDTH) ** 2
-            n_together = max(1, _TOGETHER_BYTES // (n_floats * torch.float32.itemsize))
-            n_together = n_together if self.method == "logistic" else 1
+            # Each core takes whole layers.
+            n_bytes = _TOGETHER_BYTES if self.device.type == "cpu" else MEMORY_BYTES
+            n_fitting = n_bytes // (n_floats * torch.float32.itemsize)
+            n_together = max(1, n_fitting - n_fitting % 2) if self.method == "logistic" else 1
             run = list(alike)
             batches += [run[start : start + n_together] for start in range(0, len(run), n_together)]
         return batches
@@ -107,9 +110,12 @@ class Fitter:
             self._check_size(row_bytes * len(task.y))
             features = torch.cat(list(read()), dim=1)
             return (partial(self._on_rows, features, fold) for fold in task.folds)
+
+        def on_device() -> Iterator[Features]:
+            return (x.to(self.device) for x in read())
+
         is_streamed = row_bytes * len(task.y) > MEMORY_BYTES
-        source = read if is_streamed else torch.cat(list(read()), dim=1)
-        return (linear_fits(task, source, fold) for fold in task.folds)
+        return linear_fits(task, on_device if is_streamed else torch.cat([*on_device()], dim=1))
 
     def _on_rows(self, features: Features, fold: Split[Rows], y: Targets, _: object) -> list[Fit]:
         x = fold.map(lambda rows: features[0, rows])
@@ -138,11 +144,16 @@ class Fitter:
             )
 
 
-def linear_fits(task: Task, features: Source, fold: Split[Rows]) -> _FitTo:
-    """Logistic or ridge regression, on features for all the task's rows."""
-    x = fold.map(partial(_chosen, features))
-    design = Design(x.train)  # which all targets share
+def linear_fits(task: Task, features: Source) -> Iterator[_FitTo]:
+    """For each fold, logistic or ridge regression on features for all the task's rows."""
+    design = None
+    for fold in task.folds:
+        x = fold.map(partial(_chosen, features))
+        design = Design(x.train, like=design)  # which all targets share
+        yield _linear_fit(task, fold, x, design)
 
+
+def _linear_fit(task: Task, fold: Split[Rows], x: Split[Source], design: Design) -> _FitTo:
     def fit_to(y: Targets, penalties: Sequence[float] | Penalties) -> list[Fit]:
         tuned = fit_heads(
             design,
@@ -152,6 +163,7 @@ def linear_fits(task: Task, features: Source, fold: Split[Rows]) -> _FitTo:
             classes=task.classes,
             penalties=penalties,
             any_of=task.any_of,
+            roughly=y is not task.y,
         )
         outputs: list[list[Targets]] = [[] for _ in tuned]
         for batch in batches_of(x.test):
