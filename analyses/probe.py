@@ -46,6 +46,8 @@ class Options:
     """Probe each attention head on its own, in a cache with the site heads."""
     no_controls: bool = False
     """Leave out the baselines."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N. By default a GPU if there is one."""
     seed: int = 0
     """For the split and the shuffled labels."""
 
@@ -67,6 +69,7 @@ def run(options: Options) -> None:
         task=options.task,
         baselines=not options.no_controls,
         seed=options.seed,
+        device=options.device,
     )
     name = f"probe-{file_name(str(probes.provenance.options['target']))}"
     out = probes.save(

@@ -41,6 +41,8 @@ class Options:
     """With --by-head: the one that heads are ranked by. By default the first gap."""
     no_controls: bool = False
     """Leave out the nulls, raw pixels or words, centred and standardised cosine, and CKA."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N. By default a GPU if there is one."""
     seed: int = 0
     """For CKA's sample of rows."""
 
@@ -57,6 +59,7 @@ def run(options: Options) -> None:
             layers=words(options.layers),
             by=options.by,
             controls=not options.no_controls,
+            device=options.device,
         )
         out = by_head.save(options.out or options.cache / "similarity-by-head")
         print(f"{by_head}\n\nThe table of all heads and its figure are in {out}")
@@ -79,6 +82,7 @@ def run(options: Options) -> None:
         beside={str(path): path for path in options.beside},
         example=options.example,
         seed=options.seed,
+        device=options.device,
     )
     print(similarity)
     out = similarity.save(options.out or options.cache / "similarity")

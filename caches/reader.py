@@ -43,11 +43,21 @@ class _Copies:
             for start, length, to in zip(self.sources, self.lengths, self.targets, strict=True):
                 target[to : to + length] = source[start : start + length]
             return
-        source_rows = self._each_row(self.sources)
-        if not np.array_equal(source_rows, np.arange(len(source))):
-            source = source.index_select(0, torch.from_numpy(source_rows))
-        target_rows = torch.from_numpy(self._each_row(self.targets))
-        target.index_copy_(0, target_rows, source.to(target.dtype))
+        if len(self._source_rows) < len(source) or not self._is_in_order:
+            source = source.index_select(0, self._source_rows)
+        target.index_copy_(0, self._target_rows, source.to(target.dtype))
+
+    @cached_property
+    def _source_rows(self) -> Int64[Tensor, " row"]:
+        return torch.from_numpy(self._each_row(self.sources))
+
+    @cached_property
+    def _target_rows(self) -> Int64[Tensor, " row"]:
+        return torch.from_numpy(self._each_row(self.targets))
+
+    @cached_property
+    def _is_in_order(self) -> bool:
+        return torch.equal(self._source_rows, torch.arange(len(self._source_rows)))
 
     def _each_row(self, starts: Int64[np.ndarray, " entry"]) -> Int64[np.ndarray, " row"]:
         n_before = self.lengths.cumsum() - self.lengths

@@ -221,6 +221,7 @@ RULES = {
     "scale": NUMBER,
     "scales": list_of(NUMBER, "a list of numbers"),
     "seed": INDEX,
+    "device": TEXT | of_class("device", "a torch.device"),
     "site": TEXT.called("a site's name, such as 'residual'"),
     "target": TEXT.called("a label's name"),
     "thinking": SWITCH,

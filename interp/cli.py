@@ -1,5 +1,7 @@
 """What the commands share. It imports nothing heavy, so that --help is quick."""
 
+import atexit
+import gc
 import logging
 import os
 import re
@@ -15,12 +17,15 @@ from interp.defaults import SMALL_MODELS
 from interp.errors import InputError, LoadError
 
 Options = TypeVar("Options")
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 def run_command(
     name: str, kind: type[Options], run: Callable[[Options], None], argv: Sequence[str] | None
 ) -> None:
     """Parse the options and run. What the user can put right is a line or two, not a traceback."""
+    if argv is None:
+        _spare_garbage_collection()
     argv = _arguments(argv)
     config = (tyro.conf.FlagCreatePairsOff,)
     options = tyro.cli(kind, prog=f"python -m {name}", args=argv, config=config)
@@ -49,6 +54,12 @@ def run_command(
         raise SystemExit(130) from None
     finally:
         log.removeHandler(handler)
+
+
+def _spare_garbage_collection() -> None:
+    """Each full collection visits all of torch and transformers, and so does the one at exit."""
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def command_line(name: str, argv: Sequence[str] | None) -> str:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -39,7 +38,7 @@ from interp.cache.groups import joined_groups
 from interp.cache.new_labels import new_labels
 from interp.cache.patterns import StoredPatterns
 from interp.cache.records import Record, parse_record
-from interp.cache.stored_rows import BOX, StoredRows
+from interp.cache.stored_rows import BOX, StoredRows, chunk_cuts
 from interp.cache.transformer_lens import activation_cache
 from interp.errors import InputError, listed
 from interp.geometry import Boxes, Masks
@@ -285,10 +284,7 @@ class Cache:
 
     def chunks(self, n_rows: int) -> list["Cache"]:
         """Consecutive parts of about `n_rows` stored rows each."""
-        first_rows = np.cumsum(self.n_rows) - self.n_rows
-        chunk_of = first_rows // max(n_rows, 1)
-        cuts = [0, *(np.flatnonzero(np.diff(chunk_of)) + 1), len(chunk_of)]
-        return [self.with_records(self.examples[start:stop]) for start, stop in pairwise(cuts)]
+        return [self.with_records(self.examples[cut]) for cut in chunk_cuts(self.n_rows, n_rows)]
 
     @checked()
     def read(

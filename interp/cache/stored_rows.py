@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -23,11 +24,20 @@ _OWN_COLUMNS = (
     *BOX,
 )
 Columns = dict[str, object]
+_POOLED_AT_ONCE = 2**13
 
 
 def label_column(label: str) -> str:
     """A label named like one of the table's own columns gets "label_" in front."""
     return f"label_{label}" if label in _OWN_COLUMNS else label
+
+
+def chunk_cuts(lengths: Sequence[int], n_rows: int) -> list[slice]:
+    """Consecutive examples with about `n_rows` rows between them."""
+    first_rows = np.cumsum(lengths) - lengths
+    chunk_of = first_rows // max(n_rows, 1)
+    cuts = [0, *(np.flatnonzero(np.diff(chunk_of)) + 1), len(chunk_of)]
+    return [slice(start, stop) for start, stop in pairwise(cuts)]
 
 
 class StoredRows:
@@ -56,14 +66,27 @@ class StoredRows:
         self, tap: Tap, pool: str | None, part: int | None = None
     ) -> Float[Tensor, "row *shape"]:
         self._check(pool)
+        is_as_stored = pool is None or pool == self._stored_pool
+        if not is_as_stored and pool != "concat" and self._chunks:
+            is_wanted = pool != "regions" or not self.has_region_vectors
+            chunks = [chunk for chunk in self._chunks if is_wanted or chunk._with_regions]
+            return torch.cat([chunk.vectors(tap, pool, part) for chunk in chunks])
         rows = self.entries.read(str(tap), torch.float32, part=part)
-        if pool is None or pool == self._stored_pool:
+        if pool is None or is_as_stored:
             return rows
         if pool == "regions":
             return self.region_pooling(rows)
         return pool_examples(
             rows, self.lengths, self._first_positions, pool=pool, tokens=self._tokens
         )
+
+    @cached_property
+    def _chunks(self) -> list["StoredRows"]:
+        """Rows that are pooled are read a few examples at a time. Empty if one read will do."""
+        cuts = chunk_cuts(self.lengths, _POOLED_AT_ONCE)
+        if len(cuts) <= 1:
+            return []
+        return [StoredRows(self._store, self._records[cut], self._stack) for cut in cuts]
 
     @property
     def has_row_ids(self) -> bool:

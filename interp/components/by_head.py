@@ -186,7 +186,7 @@ def similarity_by_head(
     }
     recorded |= {
         "layers": sorted({str(head.layer) for head in heads.heads}),
-        "options": repr(options),
+        "options": repr({name: value for name, value in options.items() if name != "device"}),
     }
     return ByHead(
         table,

@@ -1,4 +1,4 @@
-"""Choosing a device and a dtype."""
+"""Choosing a dtype, and knowing when memory has run out."""
 
 from typing import TYPE_CHECKING
 
@@ -10,20 +10,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def choose_device(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        chosen = torch.device(device)
-    except RuntimeError:
-        raise InputError(f"There is no device {device!r}. Use auto, cpu, cuda or cuda:N.") from None
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"Asked for {device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use cpu."
-        )
-    return chosen
 
 
 def choose_dtype(

@@ -27,6 +27,7 @@ from interp.arguments import (
     one_of,
 )
 from interp.defaults import ModelFacts
+from interp.devices import choose_device
 from interp.errors import InputError
 from interp.models import weights
 from interp.models.adapters import Adapter, find_adapter
@@ -40,7 +41,7 @@ from interp.models.checkpoint import (
     weight_files,
 )
 from interp.models.encoders import TowerName, tower_config
-from interp.models.hardware import choose_device, choose_dtype, dtype_name
+from interp.models.hardware import choose_dtype, dtype_name
 from interp.models.loading import (
     DeviceMap,
     Recipe,
@@ -307,7 +308,6 @@ def with_random_weights(model: Model, seed: int) -> Model:
 @checked(
     model=PATH.called("a name or a folder") | of_class("Module", "a transformers model"),
     dtype=TEXT | of_class("dtype", "a torch.dtype"),
-    device=TEXT | of_class("device", "a torch.device"),
     device_map=TEXT | DICT,
     processor=FUNCTION.called("a tokenizer or processor"),
     processor_options=DICT,

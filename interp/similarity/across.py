@@ -1,5 +1,7 @@
 """Measures across examples, by class: the kinds `across` and `classes`, and `class-gap`."""
 
+from __future__ import annotations
+
 from itertools import combinations
 
 import numpy as np

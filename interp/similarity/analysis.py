@@ -9,11 +9,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import pandas as pd
+import torch
 
 from interp import figures
 from interp.arguments import CACHE_OR_FOLDER, FUNCTION, ID, INDEX, checked, dict_of
 from interp.cache.reading import Cache, Record, open_cache
 from interp.cache.tables import label_name
+from interp.devices import analysis_device
 from interp.display import layer_names
 from interp.errors import InputError, about
 from interp.layers import Layers, choose_layers
@@ -120,6 +122,7 @@ def similarity_analysis(
     example: str | None = None,
     region: int | Callable[[Record], int] = 0,
     seed: int = 0,
+    device: str | torch.device = "auto",
     progress: bool = True,
 ) -> Similarity:
     """`similarity_curves` as a result, with findings, heatmaps and, with `controls`, CKA.
@@ -143,6 +146,7 @@ def similarity_analysis(
         layers=None if layers is None else chosen_layers,
         controls=controls,
         contrasts=contrasts or {},
+        device=analysis_device(device),
         progress=progress,
     )
     curves, gaps = measure(cache)
@@ -171,7 +175,8 @@ def similarity_analysis(
     cka: dict[str | None, pd.DataFrame] = {}
     for name in [None, *others] if controls else ():
         try:
-            cka[name] = layer_cka(cache, None if name is None else others[name], seed=seed)
+            second = None if name is None else others[name]
+            cka[name] = layer_cka(cache, second, seed=seed, device=device)
         except InputError as error:
             notes.append(f"No CKA with {name or 'itself'}: {error}")
 

@@ -37,7 +37,7 @@ class Bags:
 def make_bags(rows: Rows) -> Bags:
     has_class = rows.class_index != NO_CLASS
     key = rows.example * rows.n_classes + rows.class_index
-    sum_by_bag = SumByKey(np.where(has_class, key, NO_KEY))
+    sum_by_bag = SumByKey(np.where(has_class, key, NO_KEY), rows.device)
     return Bags(
         sum=sum_by_bag,
         bag_of_row=np.where(has_class, sum_by_bag.sum_of_row, 0),

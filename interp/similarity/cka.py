@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interp.arguments import CACHE, checked
 from interp.cache.reading import Cache
+from interp.devices import CPU, analysis_device
 from interp.similarity.paired_rows import PairedRows, paired_rows
 
 
@@ -21,6 +22,7 @@ def layer_cka(
     pair_by: str = "auto",
     max_rows: int = 1000,
     seed: int = 0,
+    device: str | torch.device = "auto",
 ) -> pd.DataFrame:
     """CKA of each layer of `cache` (down) with each of `other` or of itself (across).
 
@@ -30,13 +32,15 @@ def layer_cka(
     from different groups count, so unrelated layers score near 0, and can score slightly less.
     """
     rows = paired_rows(cache, other or cache, pair_by, max_rows, seed)
-    scores = cka_estimates(rows)[..., 0]
+    scores = cka_estimates(rows, analysis_device(device))[..., 0]
     return pd.DataFrame(scores, index=cache.layers, columns=(other or cache).layers)
 
 
-def cka_estimates(rows: PairedRows) -> Float[np.ndarray, "layer other_layer 1+group"]:
+def cka_estimates(
+    rows: PairedRows, device: torch.device = CPU
+) -> Float[np.ndarray, "layer other_layer 1+group"]:
     """On all groups, then without the pairs of each."""
-    centring = _Centring.over(rows.are_apart)
+    centring = _Centring.over(rows.are_apart.to(device))
     down = torch.stack([centring.gram(x) for x in rows.first_layers()], dim=1)
     across = (
         down if rows.is_one_cache else torch.stack([*map(centring.gram, rows.second_layers())], 1)
@@ -45,8 +49,8 @@ def cka_estimates(rows: PairedRows) -> Float[np.ndarray, "layer other_layer 1+gr
 
     def estimates(by_row: Float[Tensor, "row ..."]) -> Float[Tensor, "... 1+group"]:
         """A group's pairs lie in its rows and in its columns."""
-        by_group = by_row.new_zeros(1 + rows.n_groups, *by_row.shape[1:], dtype=torch.float64)
-        by_group.index_add_(0, 1 + group, by_row.double())
+        by_group = torch.zeros(1 + rows.n_groups, *by_row.shape[1:], dtype=torch.float64)
+        by_group.index_add_(0, 1 + group, by_row.cpu().double())
         return (by_group.sum(0) - 2 * by_group).movedim(0, -1)
 
     products = estimates(down @ across.mT)
@@ -73,9 +77,9 @@ class _Centring:
     def gram(self, x: Float[Tensor, "n d"]) -> Float[Tensor, "n n"]:
         """Of unit length, so that CKA is a dot product."""
         # A few huge dimensions would swamp float32 in these fourth powers.
-        x = x.double()
+        x = x.to(self.counts.device, torch.float64)
         x = x - x.mean(dim=0)
-        gram = (x @ x.T) * self.counts
+        gram = (x @ x.T).mul_(self.counts)
         margins = self.solver @ gram.sum(dim=1)
-        centred = (gram - margins - margins[:, None]) * self.counts
-        return (centred / centred.norm().clamp(min=1e-300)).float()
+        centred = gram.sub_(margins).sub_(margins[:, None]).mul_(self.counts)
+        return centred.div_(centred.norm().clamp(min=1e-300)).float()

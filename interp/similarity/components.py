@@ -18,6 +18,7 @@ from interp.cache.reading import Cache
 from interp.cache.rows_to_show import default_pool, with_rows_for
 from interp.cache.stored_rows import label_column
 from interp.cache.tables import label_name
+from interp.devices import analysis_device
 from interp.errors import InputError
 from interp.layers import Layer
 from interp.results.provenance import Provenance, cache_sources, subset_option
@@ -67,11 +68,13 @@ def pca(
     n_components: int = 2,
     label: str | None = None,
     pool: str | None = None,
+    device: str | torch.device = "auto",
 ) -> Components:
     """The rows along their leading principal components, coloured by `label` in the figure.
 
     Rows are chosen as in `top_examples`, without stray ones at position 0, and are streamed.
     """
+    chosen_device = analysis_device(device)
     read_pool = default_pool(cache, pool)
     cache = with_rows_for(cache, read_pool)
     is_kept = without_stray_rows(cache, read_pool)
@@ -86,7 +89,7 @@ def pca(
         start = 0
         for chunk in cache.chunks(_CHUNK_ROWS):
             x = chunk.vectors(layer, pool=read_pool).flatten(1)
-            yield x[is_kept[start : start + len(x)]]
+            yield x[is_kept[start : start + len(x)]].to(chosen_device)
             start += len(x)
 
     mean = (torch.stack([x.double().sum(0) for x in batches()]).sum(0) / len(table)).float()
@@ -101,14 +104,14 @@ def pca(
     # As in scikit-learn, the largest entry of each is positive.
     components = components * components.take_along_dim(components.abs().argmax(1, True), 1).sign()
     names = pd.Index([f"pc{n}" for n in range(1, n_components + 1)], name="component")
-    table[names] = torch.cat([(x - mean) @ components.T for x in batches()]).numpy()
+    table[names] = torch.cat([(x - mean) @ components.T for x in batches()]).cpu().numpy()
     shares = variances[:n_components] / variances.sum().clamp(min=1e-300)
     options = {"layer": layer, "n_components": n_components, "label": label, "pool": pool}
     return Components(
         table,
-        components,
-        mean,
-        pd.Series(shares.numpy(), names, name="share_of_variance"),
+        components.cpu(),
+        mean.cpu(),
+        pd.Series(shares.cpu().numpy(), names, name="share_of_variance"),
         column,
         f"{cache.model_name} at layer {layer}",
         Provenance("pca", {**options, "examples": subset_option(cache)}, cache_sources([cache])),
@@ -122,8 +125,6 @@ def _principal_axes(
     if n_rows < width:
         _, singular_values, axes = torch.linalg.svd(torch.cat(list(centred)), full_matrices=False)
         return singular_values.double().square(), axes
-    scatter = torch.zeros(width, width, dtype=torch.float64)
-    for x in centred:
-        scatter += x.T @ x
+    scatter = torch.as_tensor(sum((x.T @ x).double() for x in centred))
     values, vectors = torch.linalg.eigh(scatter)
     return values.flip(0).clamp(min=0), vectors.T.flip(0).float()

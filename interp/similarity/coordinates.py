@@ -1,5 +1,7 @@
 """Measures across images, by place: the kind `coordinate`, and `coordinate-gap`."""
 
+from __future__ import annotations
+
 import numpy as np
 import torch
 from jaxtyping import Float, Int
@@ -29,9 +31,10 @@ class CoordinatePairs:
             rows.group,
             n_groups=rows.n_groups,
             n_vectors=np.ones_like(key),
+            device=rows.device,
         )
-        self._bag_of_row = torch.from_numpy(bags.bag_of_row)
-        self._n_others = torch.from_numpy(n_others)[:, None]
+        self._bag_of_row = torch.from_numpy(bags.bag_of_row).to(rows.device)
+        self._n_others = torch.from_numpy(n_others)[:, None].float().to(rows.device)
 
     def measure(self, unit: Float[Tensor, "row d"], bag_sums: Float[Tensor, "bag d"]) -> Means:
         def mean_of_others(

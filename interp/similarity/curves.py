@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import pandas as pd
+import torch
 from tqdm.auto import tqdm
 
 from interp.arguments import CACHE_OR_FOLDER, checked
 from interp.cache.first_tokens import without_stray_first_tokens
 from interp.cache.reading import Cache, Record, open_cache
+from interp.devices import analysis_device
 from interp.errors import InputError, listed
 from interp.layers import Layers, choose_layers, depth
 from interp.similarity.controls import RawInputs, columns_of, measure_plain, measure_with_controls
@@ -42,6 +44,7 @@ def similarity_curves(
     controls: bool = True,
     contrasts: Mapping[str, Contrast] | None = None,
     seed: int = 0,
+    device: str | torch.device = "auto",
     progress: bool = True,
 ) -> pd.DataFrame:
     """A row for each condition, measure and layer, with a 95% interval over groups.
@@ -64,6 +67,7 @@ def similarity_curves(
         layers=layers,
         controls=controls,
         contrasts=contrasts or {},
+        device=analysis_device(device),
         progress=progress,
     ).curves
 
@@ -78,6 +82,7 @@ def measure_curves(
     layers: Layers,
     controls: bool,
     contrasts: Mapping[str, Contrast],
+    device: torch.device,
     progress: bool,
 ) -> Measured:
     chosen_layers = choose_layers(layers, cache.layers)
@@ -97,7 +102,7 @@ def measure_curves(
     n_steps = len(conditions) * len(chosen_layers)
     with tqdm(desc="Similarity", total=n_steps, disable=not progress, delay=1) as bar:
         for condition, examples in conditions.items():
-            reader = RowReader(examples, comparison, with_tokens=controls)
+            reader = RowReader(examples, comparison, with_tokens=controls, device=device)
             pairs = Pairs(reader.rows, _matrices(reader, contrasts), left_out, with_nulls=controls)
             raw_inputs = _measure_raw_inputs(reader, pairs) if controls else RawInputs({}, {})
             for layer in chosen_layers:

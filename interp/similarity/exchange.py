@@ -31,16 +31,16 @@ class ExchangedLabels:
                 if group not in shares:
                     in_own_group = peers.in_own_group[example]
                     counts = torch.as_tensor(in_layout - sum(map(one_hot, in_own_group)))
-                    shares[group] = counts / (len(examples) - len(in_own_group))
+                    shares[group] = (counts / (len(examples) - len(in_own_group))).to(rows.device)
                 self._shares.append((rows.spans[example], shares[group]))
                 groups.append(group)
         self._pairs = AllClassPairs(
             class_index=np.tile(np.arange(rows.n_classes), len(groups)),
             group=np.repeat(groups, rows.n_classes),
-            size=torch.cat([shares.sum(1) for _, shares in self._shares]).numpy(),
+            size=torch.cat([shares.sum(1) for _, shares in self._shares]).cpu().numpy(),
             n_groups=rows.n_groups,
         )
 
     def class_gap(self, unit: Float[Tensor, "row d"]) -> Estimate:
         bag_sums = torch.cat([shares @ unit[span] for span, shares in self._shares])
-        return self._pairs.measure(bag_sums.double())[Measure("gap", "class-gap")].estimate
+        return self._pairs.measure(bag_sums.cpu().double())[Measure("gap", "class-gap")].estimate

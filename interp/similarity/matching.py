@@ -18,12 +18,14 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int, Real
 from torch import Tensor
 
+from interp.devices import CPU
 from interp.similarity.rows import Mean
 from probes.intervals import ratio
 
 NO_KEY = -1
 """The key of a row that is left out."""
-_BLOCK_ROWS = 128
+_CPU_BLOCK_ROWS = 256
+_GPU_BLOCK_ROWS = 2**15
 
 StandIns: TypeAlias = Callable[[Int[Tensor, " n"], Float[Tensor, "n d"]], Float[Tensor, "n d"]]
 """From the indices of some rows and their vectors, another vector for each of them."""
@@ -32,7 +34,7 @@ StandIns: TypeAlias = Callable[[Int[Tensor, " n"], Float[Tensor, "n d"]], Float[
 class SumByKey:
     """Adds up the rows that share a key. The sums are in ascending order of their keys."""
 
-    def __init__(self, key: Int[np.ndarray, " row"]) -> None:
+    def __init__(self, key: Int[np.ndarray, " row"], device: torch.device = CPU) -> None:
         rows = np.flatnonzero(key != NO_KEY)
         rows = rows[key[rows].argsort(kind="stable")]
         keys, starts, n_rows = np.unique(key[rows], return_index=True, return_counts=True)
@@ -40,8 +42,8 @@ class SumByKey:
         self.n_rows: Int[np.ndarray, " key"] = n_rows
         self.sum_of_row: Int[np.ndarray, " row"] = keys.searchsorted(key)
         """Which sum each row goes into. Meaningless for a row that is left out."""
-        self._rows = torch.from_numpy(rows)
-        self._starts = torch.from_numpy(starts)
+        self._rows = torch.from_numpy(rows).to(device)
+        self._starts = torch.from_numpy(starts).to(device)
 
     def __call__(self, x: Float[Tensor, "row d"]) -> Float[Tensor, "key d"]:
         return F.embedding_bag(self._rows, x, self._starts, mode="sum")
@@ -77,13 +79,13 @@ class MatchedPairs:
         *,
         n_groups: int,
         n_vectors: Real[np.ndarray, " row"],
+        device: torch.device = CPU,
     ) -> None:
         self._n_groups = n_groups
-        self._blocks = [
-            _Block(rows, key[rows], group[rows], n_groups) for rows in _split_rows(key, group)
-        ]
+        blocks = _split_rows(key, group, _CPU_BLOCK_ROWS if device == CPU else _GPU_BLOCK_ROWS)
+        self._blocks = [_Block(rows, key[rows], group[rows], n_groups, device) for rows in blocks]
         # Were every vector the number 1, a sum of dot products would be a count of pairs.
-        self._counts = self._sums(torch.from_numpy(n_vectors).double()[:, None])
+        self._counts = self._sums(torch.from_numpy(n_vectors).double()[:, None].to(device))
 
     def totals(self, x: Float[Tensor, "row d"]) -> PairTotals:
         """The totals of x_i . x_j."""
@@ -118,13 +120,13 @@ class MatchedPairs:
         if not self._blocks:
             return np.zeros(self._n_groups)
         group = np.concatenate([block.group_of_part for block in self._blocks])
-        return np.bincount(group, weights=torch.cat(dots).numpy(), minlength=self._n_groups)
+        return np.bincount(group, weights=torch.cat(dots).cpu().numpy(), minlength=self._n_groups)
 
 
 def _split_rows(
-    key: Int[np.ndarray, " row"], group: Int[np.ndarray, " row"]
+    key: Int[np.ndarray, " row"], group: Int[np.ndarray, " row"], n_rows: int
 ) -> list[Int[np.ndarray, " n"]]:
-    """The indices of the rows, sorted by key and then group, in blocks of about _BLOCK_ROWS.
+    """The indices of the rows, sorted by key and then group, in blocks of about `n_rows`.
 
     Blocks of whole keys are independent, and small enough to stay in the processor's cache.
     """
@@ -133,7 +135,7 @@ def _split_rows(
         return []
     rows = rows[np.lexsort((group[rows], key[rows]))]
     _, key_starts = np.unique(key[rows], return_index=True)
-    _, first_keys = np.unique(key_starts // _BLOCK_ROWS, return_index=True)
+    _, first_keys = np.unique(key_starts // n_rows, return_index=True)
     block_starts = key_starts[first_keys]
     return np.split(rows, block_starts[1:])
 
@@ -154,14 +156,15 @@ class _Block:
         key: Int[np.ndarray, " n"],
         group: Int[np.ndarray, " n"],
         n_groups: int,
+        device: torch.device,
     ) -> None:
-        self.rows = torch.from_numpy(rows)
-        self._sum_by_part = SumByKey(key * n_groups + group)
+        self.rows = torch.from_numpy(rows).to(device)
+        self._sum_by_part = SumByKey(key * n_groups + group, device)
         first_rows = self._sum_by_part.first_row
         self.group_of_part = group[first_rows]
         self._parts_are_rows = len(first_rows) == len(rows)
-        self._sum_by_key = SumByKey(key[first_rows])
-        self._key_of_part = torch.from_numpy(self._sum_by_key.sum_of_row)
+        self._sum_by_key = SumByKey(key[first_rows], device)
+        self._key_of_part = torch.from_numpy(self._sum_by_key.sum_of_row).to(device)
 
     def sums(self, vectors: Float[Tensor, "n d"]) -> _Sums:
         in_group = vectors if self._parts_are_rows else self._sum_by_part(vectors)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from interp.errors import InputError
 from interp.similarity.pairing import paired_ids
 
 MIN_GROUPS = 4
+_CHUNK_VALUES = 2**23
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,16 @@ class PairedRows:
         return self._layers(self.second)
 
     def _layers(self, cache: Cache) -> Iterator[Float[Tensor, "row d"]]:
-        return (cache.vectors(k, pool=self.pool)[self.rows].flatten(1) for k in cache.layers)
+        chunks = cache.chunks(_CHUNK_VALUES // cache.width)
+        for layer in cache.layers:
+            sample = torch.empty(len(self.rows), prod(cache.shape_at(layer)))
+            start = 0
+            for chunk in chunks:
+                x = chunk.vectors(layer, pool=self.pool).flatten(1)
+                chosen = np.flatnonzero((self.rows >= start) & (self.rows < start + len(x)))
+                sample[chosen] = x[self.rows[chosen] - start]
+                start += len(x)
+            yield sample
 
 
 def paired_rows(first: Cache, second: Cache, pair_by: str, max_rows: int, seed: int) -> PairedRows:

@@ -15,8 +15,6 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -38,7 +36,6 @@ class Pairs:
         self, rows: Rows, contrasts: Contrasts, left_out: Collection[int], *, with_nulls: bool
     ) -> None:
         self._rows = rows
-        self._unit = torch.empty(0)  # reused, since fresh memory costs as much as the sums do
         self._bags = bags = make_bags(rows)
         self._within: WithinPairs | None = None
         self._coordinates: CoordinatePairs | None = None
@@ -57,13 +54,13 @@ class Pairs:
 
     def measure(self, x: Float[Tensor, "row d"], tokens: Float[Tensor, "token d"] | None) -> Means:
         """Every measure that has pairs, for one layer. Some nulls need the `tokens` behind `x`."""
-        unit = F.normalize(x, dim=1, out=self._unit.resize_as_(x))
+        unit = x * _inverse_norms(x)[:, None]
         bag_sums = self._bags.sum(unit)
         means: Means = {}
         if self._within is not None:
             means |= self._within.measure(unit)
         if self._across:
-            double_sums = bag_sums.double()
+            double_sums = bag_sums.cpu().double()
             for pairs in self._across:
                 means |= pairs.measure(double_sums)
             gap = means[_CLASS_GAP]
@@ -84,8 +81,12 @@ class Pairs:
         """Two regions' cosine is replaced by the area-weighted mean cosine of their tokens."""
         assert self._within and self._coordinates and self._rows.area_weights
         weights = self._rows.area_weights
-        inverse_norms = 1 / tokens.norm(dim=1).clamp(min=1e-12)
-        mean_units = replace(weights, weight=weights.weight * inverse_norms[weights.source])(tokens)
+        weight = weights.weight * _inverse_norms(tokens).cpu()[weights.source]
+        mean_units = replace(weights, weight=weight)(tokens)
         return self._within.measure_distinct_tokens(mean_units) | self._coordinates.measure(
             mean_units, self._bags.sum(mean_units)
         )
+
+
+def _inverse_norms(x: Float[Tensor, "row d"]) -> Float[Tensor, " row"]:
+    return 1 / x.norm(dim=1).clamp(min=1e-12)

@@ -13,6 +13,7 @@ from torch import Tensor
 from interp.cache.raw_features import has_images, most_images, pixels, text_of
 from interp.cache.reading import Cache, Record
 from interp.cache.tables import BOX, relative_boxes, tile_tokens
+from interp.devices import CPU
 from interp.errors import InputError
 from interp.layers import Layer
 from interp.rows.pooling import Pooling
@@ -36,7 +37,9 @@ class LayerVectors(NamedTuple):
 class RowReader:
     """Reads what is compared: regions, or else visual tokens, or whole examples."""
 
-    def __init__(self, cache: Cache, comparison: Comparison, *, with_tokens: bool) -> None:
+    def __init__(
+        self, cache: Cache, comparison: Comparison, *, with_tokens: bool, device: torch.device = CPU
+    ) -> None:
         self._pool = _choose_pool(cache, comparison)
         self._table = _row_table(cache, self._pool)
         self._cache = cache.select(self._table["id"].unique())
@@ -51,10 +54,10 @@ class RowReader:
             self._pooling = self._cache.region_pooling
         self._with_tokens = with_tokens and self._pooling is not None
         rows = _describe_rows(cache, self._table, comparison)
-        self.rows = replace(rows, area_weights=self._pooling)
+        self.rows = replace(rows, area_weights=self._pooling, device=device)
         n_read = self._pooling.n_rows if self._pooling else len(self._table)
         self._n_read = n_read
-        self._buffer = torch.empty(n_read * cache.width)
+        self._buffer = torch.empty(n_read * cache.width, device=device)
 
     def read(self, layer: Layer) -> LayerVectors:
         """The next read overwrites these vectors, so the caller may too."""
@@ -63,7 +66,7 @@ class RowReader:
         start = 0
         for chunk in self._chunks:
             loaded = chunk.vectors(layer, pool=None if self._pooling else self._pool).flatten(1)
-            stored[start : start + len(loaded)] = loaded
+            stored[start : start + len(loaded)].copy_(loaded)
             start += len(loaded)
         if self._pooling is None:
             return LayerVectors(stored)
@@ -87,7 +90,7 @@ class RowReader:
                 dtype=np.float32,
             )
             inputs["words"] = words.fit_transform(texts).toarray()
-        return {name: torch.from_numpy(features) for name, features in inputs.items()}
+        return {name: torch.from_numpy(x).to(self.rows.device) for name, x in inputs.items()}
 
     def token_pixels(self) -> LayerVectors | None:
         """What a layer would be if each token held only its own pixels, which may span regions."""
@@ -99,6 +102,7 @@ class RowReader:
         visual = torch.from_numpy(pixels(self._cache, table[is_visual], _PIXEL_SIDE))
         tokens = visual.new_zeros(len(table), visual.shape[1])
         tokens[is_visual.copy()] = visual
+        tokens = tokens.to(self.rows.device)
         return LayerVectors(self._pooling(tokens), tokens)
 
 

@@ -8,12 +8,15 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Bool, Float, Int
 
+from interp.devices import CPU
 from interp.rows.pooling import Pooling
 from interp.text import Label
 
 NO_CLASS = -1
+_BLOCK_PAIRS = 2**21
 MAX_NAMED_CLASSES = 8
 """With more classes than this, they are reported together and not pair by pair."""
 
@@ -38,6 +41,18 @@ class Peers:
     """For each example, those of its layout in its group, itself among them."""
 
 
+class Block(NamedTuple):
+    """Some rows of an example's matrix of pairs. Most examples are one block."""
+
+    example: int
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.stop)
+
+
 @dataclass(frozen=True)
 class Rows:
     """The regions, visual tokens or whole examples that are compared.
@@ -56,12 +71,26 @@ class Rows:
     group_names: pd.Index
     area_weights: Pooling | None = None
     """From the tokens to these rows, if the tokens are read too."""
+    device: torch.device = CPU
+    """Where their vectors are."""
 
     @cached_property
     def spans(self) -> list[slice]:
         """The rows of each example."""
         starts = np.flatnonzero(np.diff(self.example, prepend=-1)).tolist()
         return [slice(*ends) for ends in pairwise([*starts, len(self.example)])]
+
+    def blocks(self, example: int) -> list[Block]:
+        n_rows = self.spans[example].stop - self.spans[example].start
+        step = max(_BLOCK_PAIRS // n_rows, 1)
+        return [
+            Block(example, start, min(start + step, n_rows)) for start in range(0, n_rows, step)
+        ]
+
+    @cached_property
+    def most_pairs(self) -> int:
+        """In one block."""
+        return min(max(span.stop - span.start for span in self.spans) ** 2, _BLOCK_PAIRS)
 
     @cached_property
     def group_of_example(self) -> Int[np.ndarray, " example"]:

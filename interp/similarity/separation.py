@@ -13,9 +13,9 @@ from functools import lru_cache, reduce
 import numpy as np
 from jaxtyping import Float, Int
 
-from interp.similarity.rows import NO_CLASS, Rows
+from interp.similarity.rows import NO_CLASS, Block, Rows
 
-_Weights = Float[np.ndarray, "region region"]
+_Weights = Float[np.ndarray, "row region"]
 _MAX_REMEMBERED_PAIRS = 2**25
 
 
@@ -26,47 +26,52 @@ class Separation:
         self._classes = np.where(np.isin(rows.class_index, [*left_out]), NO_CLASS, rows.class_index)
         self.n_pairs = np.array([_n_pairs(self._classes[span]) for span in rows.spans])
         """For each example. It is 0 for one that lacks a like or an unlike pair."""
-        most_rows = max(span.stop - span.start for span in rows.spans)
-        self._weights = lru_cache(_MAX_REMEMBERED_PAIRS // most_rows**2)(self._find_weights)
-        self._group_sums = lru_cache(_MAX_REMEMBERED_PAIRS // most_rows**2)(self._sum_over_group)
+        n_remembered = _MAX_REMEMBERED_PAIRS // rows.most_pairs
+        self._weights = lru_cache(n_remembered)(self._find_weights)
+        self._group_sums = lru_cache(n_remembered)(self._sum_over_group)
         self._peers = rows.peers(np.flatnonzero(self.n_pairs)) if with_null else None
         self._layout_sums = {
-            layout: sum(map(self._weights, examples))
+            (layout, block.start): self._sum_over(examples, block)
             for layout, examples in (self._peers.by_layout.items() if self._peers else ())
+            for block in rows.blocks(examples[0])
         }
 
     @property
     def has_null(self) -> bool:
         return self._peers is not None
 
-    def value(self, example: int, cosines: _Weights) -> float:
-        return float(np.vdot(self._weights(example), cosines)) if self.n_pairs[example] else 0.0
+    def value(self, block: Block, cosines: _Weights) -> float:
+        """The block's part of its example's value."""
+        return float(np.vdot(self._weights(block), cosines)) if self.n_pairs[block.example] else 0.0
 
-    def null(self, example: int, cosines: _Weights) -> float:
+    def null(self, block: Block, cosines: _Weights) -> float:
         """With the labels of each image of its layout in another group."""
-        if self._peers is None or not self.n_pairs[example]:
+        if self._peers is None or not self.n_pairs[block.example]:
             return 0.0
-        layout = self._rows.layouts[example]
-        in_own_group = self._peers.in_own_group[example]
-        total = np.vdot(self._layout_sums[layout], cosines)
-        total -= np.vdot(self._group_sums(in_own_group[0]), cosines)
+        layout = self._rows.layouts[block.example]
+        in_own_group = self._peers.in_own_group[block.example]
+        total = np.vdot(self._layout_sums[layout, block.start], cosines)
+        total -= np.vdot(self._group_sums(block._replace(example=in_own_group[0])), cosines)
         return float(total / (len(self._peers.by_layout[layout]) - len(in_own_group)))
 
-    def _sum_over_group(self, example: int) -> _Weights:
+    def _sum_over_group(self, block: Block) -> _Weights:
         assert self._peers
-        return reduce(np.add, map(self._weights, self._peers.in_own_group[example]))
+        return self._sum_over(self._peers.in_own_group[block.example], block)
 
-    def _find_weights(self, example: int) -> _Weights:
-        classes = self._classes[self._rows.spans[example]]
+    def _sum_over(self, examples: list[int], block: Block) -> _Weights:
+        return reduce(np.add, (self._weights(block._replace(example=each)) for each in examples))
+
+    def _find_weights(self, block: Block) -> _Weights:
+        classes = self._classes[self._rows.spans[block.example]]
         has_class = classes != NO_CLASS
         sizes = np.bincount(classes[has_class])
-        size = np.where(has_class, sizes[classes.clip(min=0)], 0)
+        size = np.where(has_class, sizes[classes.clip(min=0)], 0)[block.rows]
         share = (size > 1) / (sizes > 1).sum() / np.maximum(size, 1)
         like = (share / np.maximum(size - 1, 1)).astype(np.float32)
         unlike = (share / (has_class.sum() - size)).astype(np.float32)
-        weights = np.where(classes[:, None] == classes, like[:, None], -unlike[:, None])
+        weights = np.where(classes[block.rows, None] == classes, like[:, None], -unlike[:, None])
         weights[:, ~has_class] = 0
-        np.fill_diagonal(weights, 0)
+        np.fill_diagonal(weights[:, block.rows], 0)
         return weights
 
 

@@ -5,7 +5,7 @@ and its distance bin. One pass over the matrix adds up the cosines of each type,
 then a choice of types.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import combinations
@@ -17,7 +17,16 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from interp.similarity.bags import Bags
-from interp.similarity.rows import MAX_NAMED_CLASSES, NO_CLASS, Geometry, Mean, Means, Measure, Rows
+from interp.similarity.rows import (
+    MAX_NAMED_CLASSES,
+    NO_CLASS,
+    Block,
+    Geometry,
+    Mean,
+    Means,
+    Measure,
+    Rows,
+)
 from interp.similarity.separation import Separation
 from probes.intervals import ratio
 
@@ -25,6 +34,7 @@ ContrastMatrix: TypeAlias = Float[np.ndarray, "region region"]
 Contrasts: TypeAlias = Mapping[str, Sequence[ContrastMatrix | None]]
 """By the name of a slope, the contrast of each example. None leaves the example out."""
 
+_BlockValues: TypeAlias = Float[np.ndarray, "row region"]
 _DISTANCES = ("distance-1", "distance-2-3", "distance-4-6", "distance-7+")
 _DISTANCE_EDGES = (1.5, 3.5, 6.5)
 _DIFFERENT_IMAGES = len(_DISTANCES)
@@ -52,9 +62,9 @@ _WHOLE_SHARE = 0.99
 
 
 class _PairTypes(NamedTuple):
-    """The types of the ordered pairs in one example."""
+    """The types of the ordered pairs in one block."""
 
-    of_pair: Int[np.ndarray, " region*region"]
+    of_pair: Int[np.ndarray, " row*region"]
     counts: Int[np.ndarray, " type"]
 
 
@@ -73,12 +83,14 @@ class _Totals:
 class _Overlap(NamedTuple):
     """How far each two regions of an example draw on the same tokens."""
 
-    share: Float[np.ndarray, "region region"]
+    share: _BlockValues
     """The sum over tokens of the product of their two weights."""
-    inverse_rest: Float[np.ndarray, "region region"]
+    inverse_rest: _BlockValues
     """1 / (1 - share), and 0 for two regions that lie within one token."""
     types: _PairTypes
     """Without those."""
+    contrasts_of_whole: dict[str, float]
+    """For each slope, the sum of its contrast over those."""
 
 
 class WithinPairs:
@@ -115,19 +127,19 @@ class WithinPairs:
             name: np.array([0 if c is None else np.count_nonzero(c) // 2 for c in matrices])
             for name, matrices in contrasts.items()
         }
-        most_pairs = max(span.stop - span.start for span in rows.spans) ** 2
-        self._pair_types = lru_cache(_REMEMBERED_BYTES // (2 * most_pairs))(self._find_pair_types)
-        self._overlap = lru_cache(_REMEMBERED_BYTES // (10 * most_pairs))(self._find_overlap)
+        n_remembered = _REMEMBERED_BYTES // rows.most_pairs
+        self._pair_types = lru_cache(n_remembered // 2)(self._find_pair_types)
+        self._overlap = lru_cache(n_remembered // 10)(self._find_overlap)
 
     def measure(self, unit: Float[Tensor, "row d"]) -> Means:
-        """Forms the Gram matrices one at a time."""
+        """Forms the Gram matrices one block at a time."""
         totals = self._empty_totals()
         separations, nulls = np.zeros((2, len(self._rows.spans)))
-        for example, span in enumerate(self._rows.spans):
-            cosines = (unit[span] @ unit[span].T).numpy()
-            self._add(totals, example, cosines, self._pair_types(example))
-            separations[example] = self._separation.value(example, cosines)
-            nulls[example] = self._separation.null(example, cosines)
+        for example in range(len(self._rows.spans)):
+            for block, cosines in self._products(unit, example):
+                self._add(totals, block, cosines, self._pair_types(block))
+                separations[example] += self._separation.value(block, cosines)
+                nulls[example] += self._separation.null(block, cosines)
         separation = self._over_examples(separations, self._separation.n_pairs)
         if self._separation.has_null:
             null = self._over_examples(nulls, self._separation.n_pairs)
@@ -143,12 +155,28 @@ class WithinPairs:
         """
         totals = self._empty_totals()
         for example, span in enumerate(self._rows.spans):
-            overlap = self._overlap(example)
-            products = (mean_units[span] @ mean_units[span].T).numpy()
-            cosines = (products - overlap.share) * overlap.inverse_rest
-            cosines[overlap.inverse_rest == 0] = cosines.mean()  # so that they tilt no slope
-            self._add(totals, example, cosines, overlap.types)
+            total = 0.0
+            contrasts_of_whole = dict.fromkeys(self._contrasts, 0.0)
+            for block, cosines in self._products(mean_units, example):
+                overlap = self._overlap(block)
+                cosines -= overlap.share
+                cosines *= overlap.inverse_rest
+                self._add(totals, block, cosines, overlap.types)
+                total += float(cosines.sum())
+                for name, contrast in overlap.contrasts_of_whole.items():
+                    contrasts_of_whole[name] += contrast
+            # Pairs within one token count as the mean, so that they tilt no slope.
+            mean = total / (span.stop - span.start) ** 2
+            for name, products in totals.contrast_products.items():
+                products[example] += mean * contrasts_of_whole[name]
         return self._by_distance(totals) | self._slopes(totals)
+
+    def _products(
+        self, x: Float[Tensor, "row d"], example: int
+    ) -> Iterator[tuple[Block, _BlockValues]]:
+        own = x[self._rows.spans[example]]
+        for block in self._rows.blocks(example):
+            yield block, (own[block.rows] @ own.T).cpu().numpy()
 
     def _by_class(self, totals: _Totals) -> Means:
         def mean(low: int, high: int) -> Mean:
@@ -214,51 +242,53 @@ class WithinPairs:
             contrast_products={name: np.zeros(n_examples) for name in self._contrasts},
         )
 
-    def _add(
-        self, totals: _Totals, example: int, cosines: ContrastMatrix, types: _PairTypes
-    ) -> None:
-        totals.sums[example] = _sum_by_type(types.of_pair, cosines.ravel())
-        totals.counts[example] = types.counts
-        for name, products in totals.contrast_products.items():
-            contrast = self._contrasts[name][example]
-            if contrast is not None:
-                products[example] = (contrast * cosines).sum()
+    def _add(self, totals: _Totals, block: Block, cosines: _BlockValues, types: _PairTypes) -> None:
+        totals.sums[block.example] += _sum_by_type(types.of_pair, cosines.ravel())
+        totals.counts[block.example] += types.counts
+        for name, contrast in self._contrasts_in(block).items():
+            totals.contrast_products[name][block.example] += np.vdot(contrast, cosines)
 
-    def _find_overlap(self, example: int) -> _Overlap:
-        weights = self._weights[self._rows.spans[example]]
-        share = (weights @ weights.T).toarray()
+    def _contrasts_in(self, block: Block) -> dict[str, _BlockValues]:
+        whole = {name: matrices[block.example] for name, matrices in self._contrasts.items()}
+        return {name: matrix[block.rows] for name, matrix in whole.items() if matrix is not None}
+
+    def _find_overlap(self, block: Block) -> _Overlap:
+        weights = self._weights[self._rows.spans[block.example]]
+        share = (weights[block.rows] @ weights.T).toarray()
         has_rest = share < _WHOLE_SHARE
         inverse_rest = np.divide(1, 1 - share, out=np.zeros_like(share), where=has_rest)
-        types = np.where(has_rest.ravel(), self._pair_types(example).of_pair, _UNCOUNTED)
-        return _Overlap(share, inverse_rest, _PairTypes(types, _sum_by_type(types)))
+        types = np.where(has_rest.ravel(), self._pair_types(block).of_pair, _UNCOUNTED)
+        of_whole = {
+            name: float(c[~has_rest].sum()) for name, c in self._contrasts_in(block).items()
+        }
+        return _Overlap(share, inverse_rest, _PairTypes(types, _sum_by_type(types)), of_whole)
 
     @cached_property
     def _weights(self) -> csr_array:
         assert self._rows.area_weights
         return self._rows.area_weights.as_matrix()
 
-    def _find_pair_types(self, example: int) -> _PairTypes:
-        span = self._rows.spans[example]
+    def _find_pair_types(self, block: Block) -> _PairTypes:
+        span = self._rows.spans[block.example]
         class_index = self._rows.class_index[span]
-        bins = _distance_bins(self._geometry.box[span], self._geometry.image[span])
-        types = (self._class_pairs(class_index) * _N_BINS + bins).astype(np.int16)
+        bins = _distance_bins(self._geometry.box[span], self._geometry.image[span], block.rows)
+        types = self._class_pairs(class_index[block.rows], class_index) * _N_BINS + bins
 
         is_left_out = class_index == NO_CLASS
-        types[is_left_out, :] = _UNCOUNTED
+        types[is_left_out[block.rows], :] = _UNCOUNTED
         types[:, is_left_out] = _UNCOUNTED
-        np.fill_diagonal(types, _UNCOUNTED)
+        np.fill_diagonal(types[:, block.rows], _UNCOUNTED)
         return _PairTypes(types.ravel(), counts=_sum_by_type(types.ravel()))
 
     def _class_pairs(
-        self, class_index: Int[np.ndarray, " region"]
-    ) -> Int[np.ndarray, "region region"]:
+        self, down: Int[np.ndarray, " row"], across: Int[np.ndarray, " region"]
+    ) -> Int[np.ndarray, "row region"]:
         """Each pair's low and high class as one number."""
         if not self._rows.names_classes:
             # Every like pair counts as the classes (0, 0), and every unlike pair as (0, 1).
-            return np.not_equal.outer(class_index, class_index).astype(int)
-        low = np.minimum.outer(class_index, class_index)
-        high = np.maximum.outer(class_index, class_index)
-        return low * MAX_NAMED_CLASSES + high
+            return np.not_equal.outer(down, across).astype(np.int16)
+        down, across = down.astype(np.int16), across.astype(np.int16)
+        return np.minimum.outer(down, across) * MAX_NAMED_CLASSES + np.maximum.outer(down, across)
 
 
 class _ExampleMeans(NamedTuple):
@@ -273,15 +303,18 @@ def _example_means(totals: _Totals, types: Bool[np.ndarray, " type"]) -> _Exampl
 
 
 def _distance_bins(
-    boxes: Float[np.ndarray, "region 4"], image: Int[np.ndarray, " region"]
-) -> Int[np.ndarray, "region region"]:
+    boxes: Float[np.ndarray, "region 4"], image: Int[np.ndarray, " region"], rows: slice
+) -> Int[np.ndarray, "row region"]:
     """By Manhattan distance between centres, in units of the median region's width and height."""
     top_left, bottom_right = np.hsplit(boxes, 2)
     median_size = np.median(bottom_right - top_left, axis=0)
     x, y = ((top_left + bottom_right) / 2 / median_size).T
-    distances = np.abs(x[:, None] - x) + np.abs(y[:, None] - y)
-    in_one_image = image[:, None] == image
-    return np.where(in_one_image, np.digitize(distances, _DISTANCE_EDGES), _DIFFERENT_IMAGES)
+    distances = np.abs(x[rows, None] - x) + np.abs(y[rows, None] - y)
+    bins = np.zeros(distances.shape, np.int16)
+    for edge in _DISTANCE_EDGES:
+        bins += distances >= edge
+    bins[image[rows, None] != image] = _DIFFERENT_IMAGES
+    return bins
 
 
 def _sum_by_type(
