@@ -1,114 +1,85 @@
 """Capturing every layer. Our time runs from examples to a finished cache on disk."""
 
-import random
-import resource
 import sys
-from dataclasses import replace
+import time
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 import interp
 from benchmarks import peers
-from benchmarks.timing import Result, product_rate, timed
-from interp.mazes import actions
-
-QUESTIONS = [
-    "Where is the exit?",
-    "Where does the route begin?",
-    "How many rows does this maze have?",
-    "Is the green cell above the red one?",
-    "Which way should the first step go?",
-    "Describe the picture in one sentence.",
-    "Are there any dead ends?",
-    "What colour are the walls?",
-]
+from benchmarks.timing import Result, timed
+from benchmarks.workloads import Workload
 
 
-def shared(n):
-    layouts = [layout for seed in range(n // 640 + 1) for layout in actions.study_layouts(seed)]
-    return [replace(e, id=i) for i, e in enumerate(actions.action_examples(layouts)[:n])], "last"
+@dataclass(frozen=True)
+class Size:
+    n_examples: int
+    batch_sizes: tuple[int, ...]
+    """Each library gets the best of them."""
+    by_hand: tuple[int, ...] = ()
+    """The same for the hand-made code, where that differs."""
 
 
-def unrelated(n):
-    rng, words = random.Random(0), " ".join(QUESTIONS).replace("?", "").split()
-    prompts = (" ".join(rng.choices(words, k=int(10 * 30 ** rng.random()))) for _ in range(n))
-    return [
-        interp.Example(i, text, system=f"{rng.choice(words)} {i}") for i, text in enumerate(prompts)
-    ], "all"
+def compare(model, workload: Workload, size: Size, options):
+    def ours(examples):
+        return interp.capture(model, examples, tokens=workload.tokens, progress=False)
 
-
-def maze_images(n):
-    return list(interp.mazes.examples(interp.mazes.graded(n // 2))), "image"
-
-
-def eight_questions(n):
-    images = [interp.mazes.draw(maze, axes=True) for maze in interp.mazes.graded(n // 8)]
-    return [
-        interp.Example(f"{i}{q}", q, image=image)
-        for i, image in enumerate(images)
-        for q in QUESTIONS
-    ], "last"
-
-
-def _count_products(run):
-    """The FLOPs of the linear layers that a run really carries out."""
-    total = [0]
-
-    def counting(module, inputs, output):
-        if isinstance(module, torch.nn.Linear):
-            total[0] += 2 * output.numel() * module.in_features
-
-    with torch.nn.modules.module.register_module_forward_hook(counting):
-        return run(), total[0]
-
-
-def compare(model, examples, tokens, options, *, sizes, prefix_cache=False):
-    """Each peer gets the best of the batch `sizes`."""
-
-    def ours(some):
-        return interp.capture(model, some, tokens=tokens, progress=False)
-
+    examples = workload.examples
     warm_up = examples if options.device != "cpu" else [replace(examples[0], id="warm")]
-    _, flops = _count_products(lambda: ours(warm_up))
-    if warm_up is examples:  # on a GPU, counting would itself take time
-        seconds, cache = timed(lambda: ours(examples), options.repeats)
-    else:
-        seconds, (cache, flops) = timed(
-            lambda: _count_products(lambda: ours(examples)), options.repeats
-        )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    result = Result(
-        seconds,
-        {},
-        [f"{flops / seconds / product_rate(model.dtype, options.device):.0%} of the product rate"],
-    )
-    result.notes += [f"peak memory {peak / 1e9:.1f} GB"] * (
-        model.d_model > 2000 and options.device == "cpu"
-    )
-    expected = cache.vectors(model.n_layers // 2)
-    others = {name: peer for name, peer in peers.PEERS.items() if name.lower() in options.peers}
-    for name, peer in (
-        others | {"prefix": peers.hooks_with_a_prefix_cache} if prefix_cache else others
-    ).items():
-        try:
-            peer(model, warm_up if options.device != "cpu" else examples[:1], tokens, sizes[0])
-        except Exception as error:  # a peer that cannot do a job is named in the table
-            result.notes.append(f"no {name}: {str(error).strip().splitlines()[0][:60]}")
-            continue
-        runs = [
-            timed(lambda p=peer, n=n: p(model, examples, tokens, n), options.repeats) for n in sizes
-        ]
-        got = torch.cat([rows[model.n_layers // 2 - 1] for rows in runs[0][1]]).float()
+    ours(warm_up)
+    seconds, cache = timed(partial(ours, examples))
+    result = Result(seconds, {})
+    middle = model.n_layers // 2
+    expected = cache.vectors(middle)
+
+    def time_of(name, run, batch_sizes):
+        """None if its rows differ from ours."""
+        runs = [timed(partial(run, batch_size)) for batch_size in batch_sizes]
+        got = torch.cat([rows[middle - 1] for rows in runs[0][1]]).float()
         difference = float((got - expected).norm() / expected.norm())
         if not difference < (1e-4 if model.dtype == torch.float32 else 0.1):
             result.notes.append(f"{name} differs by {difference:.0e}, and is left out")
-            continue
+            return None
         best = min(seconds for seconds, _ in runs)
         print(f"{name}: {best:.3g} s, interp: {result.ours:.3g} s", file=sys.stderr, flush=True)
-        if name == "prefix":
-            result.notes.append(f"hooks with a hand-made prefix cache {best:.2f} s")
-        else:
-            result.peers[name] = best
+        return best
+
+    if workload.shares_by:
+        by_hand = partial(peers.BY_HAND[workload.shares_by], model, workload)
+        result.by_hand = time_of("by hand", by_hand, size.by_hand or size.batch_sizes)
+    for name, peer in peers.PEERS.items():
+        if name.lower() not in options.peers:
+            continue
+        try:
+            peer(model, warm_up, workload.tokens, size.batch_sizes[0])
+        except Exception as error:  # a peer that cannot do a job is named in the table
+            result.notes.append(f"no {name}: {str(error).strip().splitlines()[0][:60]}")
+            continue
+        run = partial(peer, model, examples, workload.tokens)
+        if best := time_of(name, run, size.batch_sizes):
+            result.libraries[name] = best
     return result
+
+
+def host(make, model, options):
+    """CPU time, of all threads, with a model that costs nothing."""
+    examples = make(round(8000 * options.scale)).examples
+    conversations = [
+        [{**turn, "content": turn["content"][0]["text"]} for turn in example.turns]
+        for example in examples
+    ]
+    render = partial(model.tokenizer.apply_chat_template, conversations, add_generation_prompt=True)
+    n_threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # idle threads of torch would spin, and count as work
+    interp.capture(model, examples[:1], progress=False)
+    ours, _ = timed(lambda: interp.capture(model, examples, progress=False), time.process_time)
+    theirs, rendered = timed(render, time.process_time)
+    torch.set_num_threads(n_threads)
+    n_tokens = sum(map(len, rendered["input_ids"])) / len(examples)
+    notes = [
+        f"{ours / theirs:.2f} times its CPU time",
+        f"{ours / len(examples) * 1e6:.0f} µs for a prompt of {n_tokens:.0f} tokens",
+    ]
+    return Result(ours, {"apply_chat_template": theirs}, notes)

@@ -11,8 +11,8 @@ from nnsight import NNsight
 
 import interp
 from benchmarks import peers
-from benchmarks.capture_jobs import shared, unrelated
 from benchmarks.timing import Result, timed
+from benchmarks.workloads import shared, unrelated
 from tests.interventions.ioi import pairs
 
 N_PAIRS = 30
@@ -118,7 +118,7 @@ def attribution(model, options):
     ours, table = _sweep(model, method="attribution")
     unchecked, _ = _sweep(model, method="attribution", n_exact=0)
     seconds, values = _transformer_lens(model)
-    of_gradients, estimates = timed(partial(_nnsight_gradients, model), 2)
+    of_gradients, estimates = timed(partial(_nnsight_gradients, model))
     correlation = np.corrcoef(table["logit_difference"], values)[0, 1]
     notes = [
         f"correlation with the exact effects {correlation:.4f}",
@@ -143,10 +143,10 @@ def patterns(model, options):
     def both(examples):
         capture = partial(interp.capture, model, examples, tokens="last", progress=False)
         capture(site="pattern", layers=0)  # the model's self-check
-        return [timed(partial(capture, site=site), 2)[0] for site in ("pattern", "residual")]
+        return [timed(partial(capture, site=site))[0] for site in ("pattern", "residual")]
 
-    ours, residual = both(shared(256)[0])
-    on_unrelated = np.divide(*both(unrelated(48)[0]))
+    ours, residual = both(shared(256).examples)
+    on_unrelated = np.divide(*both(unrelated(48).examples))
     command = [sys.executable, "-c", _LONG_CAPTURE, model.name]
     peaks = [
         int(subprocess.check_output([*command, site], stderr=subprocess.DEVNULL))

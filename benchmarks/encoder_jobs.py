@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import interp
-from benchmarks.capture_jobs import unrelated
 from benchmarks.timing import Result, timed
+from benchmarks.workloads import unrelated
 
 _BATCH_SIZES = (8, 32)
 
@@ -53,15 +53,14 @@ def capture(name, options, *, early=False):
     model = interp.load_model(name, dtype="float32", device=options.device)
     n = round((96 if model.sees else 256) * options.scale)
     examples = (
-        _photos(n) if model.sees else [interp.Example(e.id, e.prompt) for e in unrelated(n)[0]]
+        _photos(n)
+        if model.sees
+        else [interp.Example(e.id, e.prompt) for e in unrelated(n).examples]
     )
     layers = list(range(1, (model.n_layers // 3 if early else model.n_layers) + 1))
     ours = partial(interp.capture, model, examples, tokens="class", layers=layers, progress=False)
-    seconds, cache = timed(ours, options.repeats)
-    runs = [
-        timed(partial(_hooks, model, examples, layers, size), options.repeats)
-        for size in _BATCH_SIZES
-    ]
+    seconds, cache = timed(ours)
+    runs = [timed(partial(_hooks, model, examples, layers, size)) for size in _BATCH_SIZES]
     best, rows = min(runs, key=lambda run: run[0])
     gap = (cache.vectors(layers[-1]) - rows).norm() / rows.norm()
     return Result(seconds, {"hooks": best}, [f"relative difference {gap:.0e}"])

@@ -71,12 +71,23 @@ def _qwen_processor(tokenizer):
     return config, processor
 
 
+def costless(tokenizer):
+    """One block of width 8, which leaves only the host's work."""
+    sizes = _sizes(1, 8, 8, 1, 1, len(tokenizer))
+    config = tf.LlamaConfig(**sizes, max_position_embeddings=2**16)
+    return _as_if_from_files(
+        _random(tf.AutoModelForCausalLM, config, torch.float32, "cpu"), tokenizer
+    )
+
+
 def load(name, dtype, device, *, configs=None):
     """`configs` is a folder with the small models' files but not their weights."""
 
     def source(hub_name):
         return hub_name if configs is None else str(Path(configs, hub_name))
 
+    if name == "costless":
+        return costless(tf.AutoTokenizer.from_pretrained(source(SMOLLM)))
     if name.startswith("qwen"):
         processor = tf.AutoTokenizer.from_pretrained(source(SMOLLM))
         if name == "qwen3.5-4b":

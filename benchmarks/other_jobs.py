@@ -1,7 +1,5 @@
-"""Everything but capture: analyses, generation, patching, early exit, the store and start-up."""
+"""Everything but capture: analyses, generation, patching and early exit."""
 
-import subprocess
-import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
@@ -10,14 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors import safe_open
 from threadpoolctl import threadpool_limits
 
 import interp
 import probes
 from benchmarks import peers
-from benchmarks.capture_jobs import shared
 from benchmarks.timing import Result, timed
+from benchmarks.workloads import shared
 from interp.geometry import area_weights
 from interp.mazes import actions, navigator
 from interp.mazes.exit_study import head_layers
@@ -84,7 +81,7 @@ def similarity(options):
         large.select(record.id for record in large.examples[:24]),
         partial(interp.similarity_curves, progress=False),
     )
-    ours, table = timed(lambda: curves(small, controls=False), 2)
+    ours, table = timed(lambda: curves(small, controls=False))
     theirs, expected = timed(lambda: _pairwise(small))
     assert np.allclose(table.query("measure == 'wall-floor'")["value"], expected, atol=1e-3)
     notes = [f"with all controls {timed(lambda: curves(small))[0]:.1f} s"]
@@ -98,7 +95,7 @@ def heads(model, options):
     from sklearn.metrics import log_loss
     from sklearn.preprocessing import StandardScaler
 
-    examples = shared(2004)[0]
+    examples = shared(2004).examples
     cache = interp.capture(model, examples, layers=[*range(1, 31), "final"], progress=False)
     x = torch.stack([cache.vectors(layer) for layer in cache.layers])
     y = np.unique([example.labels["move"][0] for example in examples], return_inverse=True)[1]
@@ -175,11 +172,8 @@ def generation(model, options):
     )
     theirs, expected = timed(lambda: stock(1))
     n_same = sum(e.reply.token_ids == own for e, own in zip(replied, expected, strict=True))
-    notes = [
-        f"{n_same} of 24 replies identical",
-        f"transformers in one batch {timed(lambda: stock(24))[0]:.2f} s",
-    ]
-    return Result(ours, {"generate, one at a time": theirs}, notes)
+    times = {"generate, one at a time": theirs, "in one batch": timed(lambda: stock(24))[0]}
+    return Result(ours, times, [f"{n_same} of 24 replies identical"])
 
 
 @torch.no_grad()
@@ -221,7 +215,7 @@ def patching(model, options):
         layers=range(12),
         progress=False,
     )
-    (ours, found), (seconds, expected) = timed(sweep, 2), timed(theirs, 2)
+    (ours, found), (seconds, expected) = timed(sweep), timed(theirs)
     gap = np.abs(found.table["logit_difference"] - expected.float().cpu().numpy()).max()
     return Result(ours, {"TransformerLens": seconds}, [f"largest difference {gap:.0e}"])
 
@@ -248,57 +242,9 @@ def gated_action(model, options, *, cells=False):
     for gate, warm in ((probes.Gate(), False), (probes.Gate(), True), (probes.Gate(0.0), True)):
         predict = interp.Predictor(model, interp.EarlyExit(fitted, gate), keep_warm=warm)
         predict(examples[:64])
-        times.append(timed(lambda p=predict: [p(example) for example in fresh], 2)[0] / len(fresh))
-    plain = timed(lambda: peers.PEERS["hooks"](model, fresh, "last", 1), 2)[0] / len(fresh)
+        times.append(timed(lambda p=predict: [p(example) for example in fresh])[0] / len(fresh))
+    plain = timed(lambda: peers.PEERS["hooks"](model, fresh, "last", 1))[0] / len(fresh)
     notes = [
         f"the warm prefix gives {times[0] / times[1]:.1f}x, the gate {times[1] / times[2]:.1f}x"
     ]
     return Result(times[2], {"a fresh full pass": plain}, notes)
-
-
-_FILL = """
-import interp, sys
-prompts = (f"Example number {n * 7919} of a long list of prompts" for n in range(int(sys.argv[2])))
-model = interp.load_model(sys.argv[1], device="cpu")
-interp.capture(model, prompts, tokens="all", out=sys.argv[3], progress=False)
-print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-"""
-
-
-def store(options):
-    """One layer of 20,000 examples, checksums included, against reading the same files directly."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = checkpoints.write("qwen2", Path(name))
-        command = [sys.executable, "-c", _FILL, folder]
-        peaks = [
-            int(subprocess.check_output([*command, str(n), folder / str(n)])) for n in (2000, 20000)
-        ]
-
-        def plain():
-            paths = (folder / "20000").glob("shards/rows-*")
-            return torch.cat([safe_open(path, "pt").get_tensor("residual/2") for path in paths])
-
-        opening, cache = timed(
-            lambda: (found := interp.open_cache(folder / "20000")).examples and found
-        )
-        cache.vectors(0)
-        ours, theirs = (
-            min(timed(lambda k=k: cache.vectors(k))[0] for k in (1, 2, 3)),
-            timed(plain, 3)[0],
-        )
-    notes = [
-        f"opening with all records {opening:.2f} s",
-        f"peak memory {peaks[1] / peaks[0]:.2f}x that of 2,000",
-    ]
-    return Result(ours, {"safetensors": theirs}, notes)
-
-
-def start_up(options):
-    names = [f"experiments.{n}" for n in ("cache", "early_exit", "behaviour", "intervene", "score")]
-    names += [f"analyses.{n}" for n in ("similarity", "probe", "attention", "report")]
-
-    def seconds(*arguments):
-        return timed(lambda: subprocess.check_output([sys.executable, *arguments]), 3)[0]
-
-    slowest = max(seconds("-m", name, "--help") for name in names)
-    return Result(slowest, {}, [f"import interp {seconds('-c', 'import interp'):.2f} s"])

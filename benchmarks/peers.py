@@ -5,11 +5,14 @@ block's output, all sort by length, and none writes to disk.
 """
 
 import copy
+from collections import defaultdict
 from functools import cache
 from itertools import chain
+from os.path import commonprefix
 
 import torch
 from nnsight import NNsight
+from torch.nn.utils.rnn import pad_sequence
 
 
 @cache
@@ -29,11 +32,11 @@ def texts_of(model, examples):
         flat = [{**turn, "content": turn["content"][-1]["text"]} for turn in example.turns]
         return example.turns if model.sees else flat
 
-    render = model.processor.apply_chat_template
-    return [
-        render(turns(e), tokenize=False, add_generation_prompt=True, enable_thinking=False)
-        for e in examples
-    ]
+    if not examples[0].chat:
+        return [example.prompt for example in examples]
+    return model.processor.apply_chat_template(
+        [*map(turns, examples)], tokenize=False, add_generation_prompt=True, enable_thinking=False
+    )
 
 
 def batches(model, examples, size):
@@ -41,12 +44,13 @@ def batches(model, examples, size):
     texts, tokenizer = texts_of(model, examples), model.tokenizer
     ids = tokenizer(texts, add_special_tokens=False)["input_ids"]
     order = sorted(
-        range(len(texts)), key=lambda n: (examples[n].image.size if model.sees else (), len(ids[n]))
+        range(len(texts)),
+        key=lambda n: (examples[n].image.size if examples[n].image else (), len(ids[n])),
     )
     for start in range(0, len(order), size):
         own = order[start : start + size]
         options = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
-        if model.sees:
+        if examples[0].image:
             images = [examples[n].images for n in own]
             inputs = model.processor(
                 images, [texts[n] for n in own], add_special_tokens=False, **options
@@ -150,23 +154,48 @@ def _probed(model, inputs, at):
     return values[at].chunk(model.n_layers, dim=-1)
 
 
-def _with_prefix(model, inputs, at):
-    """Hooks, with the keys and values of the batch's common prefix made once."""
-    ids = inputs["input_ids"]
-    n_shared = int((ids == ids[0]).all(0).cumprod(0)[:-1].sum())
-    key = model, tuple(ids[0, :n_shared].tolist())
-    past = copy.deepcopy(_prefix(*key))
-    past.batch_repeat_interleave(len(ids))
-    rest = {"input_ids": ids[:, n_shared:], "attention_mask": inputs["attention_mask"]}
-    return _hooked(
-        model, rest | {"past_key_values": past, "use_cache": True}, (at[0], at[1] - n_shared)
-    )
+@torch.no_grad()
+def with_prefix_caches(model, workload, size):
+    """Hooks, and for each task the keys and values of its common prefix, made once."""
+    module = own_copy(model, "hooks").base_model
+    rows = {}
+    for numbers, ids in _by_label(model, workload):
+        n_shared = min(len(commonprefix(ids)), min(map(len, ids)) - 1)  # noqa: RUF071
+        prefix = torch.tensor([ids[0][:n_shared]], device=model.device)
+        of_prefix = module(prefix, use_cache=True).past_key_values
+        order = sorted(range(len(ids)), key=lambda n: len(ids[n]))
+        for start in range(0, len(order), size):
+            batch = order[start : start + size]
+            suffixes = [torch.tensor(ids[n][n_shared:]) for n in batch]
+            past = copy.deepcopy(of_prefix)
+            past.reorder_cache(torch.zeros(len(batch), dtype=torch.int64, device=model.device))
+            padded = pad_sequence(suffixes, batch_first=True).to(model.device)
+            inputs = {"input_ids": padded, "past_key_values": past, "use_cache": True}
+            last = list(range(len(batch))), [len(suffix) - 1 for suffix in suffixes]
+            values = torch.stack(_hooked(model, inputs, last)).cpu()
+            rows.update(zip((numbers[n] for n in batch), values.split(1, dim=1), strict=True))
+    return [rows[n] for n in range(len(rows))]
 
 
-@cache
-def _prefix(model, ids):
-    inputs = torch.tensor([ids], device=model.device)
-    return own_copy(model, "hooks").base_model(inputs, use_cache=True).past_key_values
+@torch.no_grad()
+def in_one_pass(model, workload, size):
+    """Hooks on each whole conversation, read where each cut ends. The template must allow it."""
+    rows = {}
+    for numbers, ids in _by_label(model, workload):
+        inputs = {"input_ids": torch.tensor([max(ids, key=len)], device=model.device)}
+        values = torch.stack(_hooked(model, inputs, (0, [len(cut) - 1 for cut in ids]))).cpu()
+        rows.update(zip(numbers, values.split(1, dim=1), strict=True))
+    return [rows[n] for n in range(len(rows))]
+
+
+def _by_label(model, workload):
+    """The numbers and the token ids of the examples with each value of `shares_by`."""
+    texts = texts_of(model, workload.examples)
+    ids = model.tokenizer(texts, add_special_tokens=False)["input_ids"]
+    by_value = defaultdict(list)
+    for number, example in enumerate(workload.examples):
+        by_value[example.labels[workload.shares_by]].append(number)
+    return [(numbers, [ids[n] for n in numbers]) for numbers in by_value.values()]
 
 
 PEERS = {
@@ -175,4 +204,4 @@ PEERS = {
     "TransformerLens": collect(_lensed),
     "lmprobe": collect(_probed),
 }
-hooks_with_a_prefix_cache = collect(_with_prefix)
+BY_HAND = {"task": with_prefix_caches, "conversation": in_one_pass}

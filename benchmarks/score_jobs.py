@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 import interp
 from benchmarks import peers
-from benchmarks.capture_jobs import shared, unrelated
 from benchmarks.timing import Result, timed
+from benchmarks.workloads import shared, unrelated
 
 _PEOPLE = ["A baker", "The old ferryman", "My neighbour", "A tired student", "The night porter"]
 _THINGS = ["loaves", "tickets", "red apples", "notebooks", "small brass keys", "letters"]
@@ -103,16 +103,15 @@ def five_shot(model, options, *, letters=False):
         wrapped = HFLM(module, tokenizer=copy.deepcopy(model.tokenizer), batch_size=_BATCH)
         others["lm-evaluation-harness"] = harness
     interp.answer_logprobs(model, ["Hi"], ["a"])
-    ours, table = timed(lambda: interp.answer_logprobs(model, rows, "own", progress=False), 2)
+    ours, table = timed(lambda: interp.answer_logprobs(model, rows, "own", progress=False))
     results = {name: timed(run) for name, run in {**others, "by hand": by_hand}.items()}
     gap = max(np.abs(table["logprob"] - scores).max() for _, scores in results.values())
-    notes = [f"a hand-made prefix cache {results['by hand'][0]:.3g} s"]
-    notes.append(f"largest difference {gap:.0e}")
-    return Result(ours, {name: results[name][0] for name in others}, notes)
+    libraries = {name: results[name][0] for name in others}
+    return Result(ours, libraries, [f"largest difference {gap:.0e}"], results["by hand"][0])
 
 
 def token_scores(model, options):
-    examples = unrelated(round(24 * options.scale))[0]
+    examples = unrelated(round(24 * options.scale)).examples
     module = peers.own_copy(model, "hooks")
 
     @torch.no_grad()
@@ -137,7 +136,7 @@ def token_scores(model, options):
 
 def steering(model, options):
     """Each token is steered. Neither side runs random directions, which are only more vectors."""
-    examples = shared(round(16 * options.scale))[0]
+    examples = shared(round(16 * options.scale)).examples
     generator = torch.Generator().manual_seed(0)
     layers = [round(share * model.n_layers) for share in (1 / 6, 2 / 6, 3 / 6, 4 / 6, 5 / 6)]
     vectors = {layer: torch.randn(model.d_model, generator=generator) for layer in layers}

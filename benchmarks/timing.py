@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import statistics
 import time
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,26 +10,33 @@ from pathlib import Path
 
 import torch
 
+REPEATS = 3
+PATIENCE = 30
+"""No run is repeated after this many seconds in all."""
+
 
 @dataclass
 class Result:
     ours: float
-    peers: dict[str, float]
+    libraries: dict[str, float]
+    """Plain batched code counts among them."""
     notes: list[str] = field(default_factory=list)
+    by_hand: float | None = None
+    """Code that is tuned to the job, as with a hand-made prefix cache."""
 
 
-def timed(run, repeats=1):
-    """The least time of `repeats`, and the last result."""
-    best = float("inf")
-    for _ in range(repeats):
+def timed(run, clock=time.perf_counter):
+    """The median time of a few runs, and the last result."""
+    times = []
+    while len(times) < REPEATS and sum(times) < PATIENCE:
         result = None
         gc.collect()
-        start = time.perf_counter()
+        start = clock()
         result = run()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        best = min(best, time.perf_counter() - start)
-    return best, result
+        times.append(clock() - start)
+    return statistics.median(times), result
 
 
 @cache
@@ -39,8 +47,7 @@ def product_rate(dtype, device):
     n = 2048 if device == "cpu" else 8192
     x = torch.randn(n, n, device=device).to(dtype)
     return max(
-        2 * n**3 / timed(lambda f=f: f(x, x, None), 4)[0]
-        for f in (torch.nn.functional.linear, linear)
+        2 * n**3 / timed(lambda f=f: f(x, x, None))[0] for f in (torch.nn.functional.linear, linear)
     )
 
 
