@@ -37,7 +37,7 @@ def _with_peak(function, *arguments):
 def _tiny(family):
     with tempfile.TemporaryDirectory() as folder:
         model = interp.load_model(checkpoints.write(family, Path(folder)))
-    model.config.max_position_embeddings = 2 * LONG_PROMPT
+    model.loaded().config.max_position_embeddings = 2 * LONG_PROMPT
     return interp.load_model(model.loaded(), processor=model.processor)
 
 
@@ -125,10 +125,9 @@ def store(options):
             return torch.cat([safe_open(p, "pt").get_tensor(f"residual/{layer}") for p in paths])
 
         # Each layer is read once, since a tensor is checked against its hash only the first time.
-        ours, theirs = (
-            np.median([_once(partial(read, layer)) for layer in (1, 2, 3, 4)])
-            for read in (cache.vectors, plain)
-        )
+        readers = (cache.vectors, plain)
+        times = [[_once(partial(read, layer)) for read in readers] for layer in (1, 2, 3, 4)]
+    ours, theirs = np.median(times, axis=0)
     return Result(ours, {"safetensors": theirs}, [f"opening with all records {opening:.2f} s"])
 
 

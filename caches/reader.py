@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from caches.shards import Shard
 
 SIDE_FILE = re.compile(r"(examples|vocabulary)-[0-9a-f]{32}\.jsonl?")
 _FEW_ENTRIES = 64
+_HUGE_BYTES = 2**25
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +144,7 @@ class Entries:
         for shard, copies in by_shard.items():
             stored = shard.tensor(name) if part is None else shard.tensor(name)[:, part]
             if rows is None:
-                rows = torch.empty(n_rows, *stored.shape[1:], dtype=dtype or stored.dtype)
+                rows = _empty((n_rows, *stored.shape[1:]), dtype or stored.dtype)
             copies.apply(stored, rows)
         return torch.empty(0) if rows is None else rows
 
@@ -159,6 +161,14 @@ class Entries:
                 shard: _Copies(*np.array(sorted(in_shard)).T) for shard, in_shard in runs.items()
             }
         return self._copies[holders]
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NumPy asks Linux for huge pages. Touching small ones takes longer than reading the shards."""
+    n_bytes = prod(shape) * dtype.itemsize
+    if n_bytes < _HUGE_BYTES:
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(np.empty(n_bytes, np.uint8)).view(dtype).view(shape)
 
 
 def read_side_file(folder: Path, name: str | None) -> bytes:
