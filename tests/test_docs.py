@@ -9,8 +9,11 @@ import nbformat
 import pandas as pd
 import pytest
 from nbclient import NotebookClient
+from transformers import AutoConfig
 
 import interp
+from tests import short_towers
+from tests.short_towers import with_a_short_tower
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,6 +33,7 @@ ROOT = Path(__file__).parents[1]
 )
 def test_a_pages_code_runs(page, written, tmp_path, monkeypatch):
     """Blocks marked `console` need Qwen's weights or a long time, and are not run."""
+    monkeypatch.setattr(AutoConfig, "from_pretrained", with_a_short_tower)
     monkeypatch.chdir(tmp_path)
     for kind, code in re.findall(r"```(python|sh)\n(.*?)```", (ROOT / page).read_text(), re.S):
         if kind == "python":
@@ -45,6 +49,8 @@ def test_a_pages_code_runs(page, written, tmp_path, monkeypatch):
 
 def test_the_tutorial_runs(tmp_path):
     notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
+    setup = f"import runpy; runpy.run_path({short_towers.__file__!r}, run_name='__main__');"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(setup))
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
     assert sum("image/png" in data for data in shown) >= 3

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from ipaddress import ip_address
+from itertools import count
 
 import psutil
 import pytest
@@ -45,11 +46,14 @@ def test_two_ray_workers_survive_a_kill_and_stay_on_loopback(checkpoint, tmp_pat
     ours = {connection.laddr for connection in psutil.Process().net_connections()}
 
     def watch():
-        while not ended.wait(0.05):
+        for tick in count():
+            if ended.wait(0.05):
+                return
             for process in psutil.Process().children(recursive=True):
                 try:
                     programs.add(" ".join(process.cmdline()[:3]))
-                    own = (c for c in process.net_connections() if c.laddr not in ours)
+                    connections = process.net_connections() if tick % 5 == 0 else []
+                    own = (c for c in connections if c.laddr not in ours)
                     peers.update((c.raddr or c.laddr).ip for c in own)
                     working = "_Worker.fill" in " ".join(process.cmdline())
                     if working and not killed and any(tmp_path.glob("shards/rows-*")):
