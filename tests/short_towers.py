@@ -1,16 +1,30 @@
-"""Real checkpoints with one block of their vision tower, which is most of an image's cost."""
+"""SmolVLM with one block of its vision tower, which is most of what an image costs."""
 
-from transformers import AutoConfig
+from interp.models import model
 
-_stock = AutoConfig.from_pretrained
+_load_module = model.load_module
 
 
-def with_a_short_tower(*arguments, **options):
-    config = _stock(*arguments, **options)
-    if hasattr(config, "vision_config"):
-        config.vision_config.num_hidden_layers = 1
-    return config
+def with_a_short_tower(recipe, config, **options):
+    module = _load_module(recipe, config, **options)
+    if config.model_type == "idefics3":
+        del module.model.vision_model.encoder.layers[1:]
+        module.config.vision_config.num_hidden_layers = 1
+    return module
+
+
+def shorten_towers(set_attribute=setattr):
+    from_pretrained = model.transformers.AutoConfig.from_pretrained
+
+    def short_config(*arguments, **options):
+        config = from_pretrained(*arguments, **options)
+        if config.model_type == "idefics3":
+            config.vision_config.num_hidden_layers = 1
+        return config
+
+    set_attribute(model.transformers.AutoConfig, "from_pretrained", short_config)
+    set_attribute(model, "load_module", with_a_short_tower)
 
 
 if __name__ == "__main__":  # in a notebook's own process
-    AutoConfig.from_pretrained = with_a_short_tower
+    shorten_towers()

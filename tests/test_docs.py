@@ -9,11 +9,9 @@ import nbformat
 import pandas as pd
 import pytest
 from nbclient import NotebookClient
-from transformers import AutoConfig
 
 import interp
 from tests import short_towers
-from tests.short_towers import with_a_short_tower
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,7 +31,7 @@ ROOT = Path(__file__).parents[1]
 )
 def test_a_pages_code_runs(page, written, tmp_path, monkeypatch):
     """Blocks marked `console` need Qwen's weights or a long time, and are not run."""
-    monkeypatch.setattr(AutoConfig, "from_pretrained", with_a_short_tower)
+    short_towers.shorten_towers(monkeypatch.setattr)
     monkeypatch.chdir(tmp_path)
     for kind, code in re.findall(r"```(python|sh)\n(.*?)```", (ROOT / page).read_text(), re.S):
         if kind == "python":
