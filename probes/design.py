@@ -54,6 +54,8 @@ class Design:
     variances: Float[Tensor, "layer component"]
     """Of the standardised features along each component, ascending."""
     components: Float[Tensor, "layer component d"]
+    has_all_components: bool
+    """Whether every row lies in their span."""
 
     def __init__(self, source: Source, *, like: "Design | None" = None) -> None:
         """Fits run on the device of the features. `like` is of other rows of the same features."""
@@ -68,6 +70,7 @@ class Design:
         self._centred = _centred(source, self.mean)
         self.scale = self._inverse_spread()
         width = self.mean.shape[2]
+        self.has_all_components = min(width, self.n_rows) <= EXACT_WIDTH
         if like and min(like.n_rows, self.n_rows) >= _ROWS_TO_AGREE * width:
             eigen = _Eigen(like.variances, like.components)
         elif self.n_rows < width and self.n_rows <= EXACT_WIDTH:
@@ -100,12 +103,12 @@ class Design:
         return _Eigen(eigen.values, eigen.vectors.contiguous())
 
     def _eigenvectors_from_rows(self) -> _Eigen:
-        """Few rows span few directions. The first component is zero, and stands for all others."""
-        x = torch.cat([batch.x for batch in self.batches()], dim=1) * self.scale
-        squares, in_rows = _eigh(x @ x.mT)
-        is_resolved = squares > 1e-5 * squares[:, -1:]
-        inverse_lengths = torch.where(is_resolved, squares.rsqrt(), 0)
-        return _Eigen(squares * is_resolved / self.n_rows, in_rows @ x * inverse_lengths[..., None])
+        """Few rows span few directions, and no weight lies outside those."""
+        x = (torch.cat([batch.x for batch in self.batches()], dim=1) * self.scale).double()
+        squares, in_rows = torch.linalg.eigh(x @ x.mT)
+        is_resolved = squares > 1e-12 * squares[:, -1:]
+        vectors = in_rows.mT @ x * torch.where(is_resolved, squares.rsqrt(), 0)[..., None]
+        return _Eigen((squares.clamp(min=0) / self.n_rows).float(), vectors.float())
 
     def _rough_eigenvectors(self) -> _Eigen:
         """Randomised subspace iteration, which never forms the [d, d] correlations."""

@@ -179,14 +179,22 @@ class _Problems:
             by_output = by_output / 2
         variances = self._design.variances[:, None, None, None]
         stretch = 1 / (by_output * variances + self._penalty[..., None])
-        coordinates = of_weight.flatten(1, 3) @ components.mT
-        coordinates = coordinates.unflatten(1, of_weight.shape[1:4])
-        # What the components of wide features miss is stretched like the weakest of them.
-        weakest = stretch[..., :1] if components.shape[1] < components.shape[2] else 0
-        stretched = (coordinates * (stretch - weakest)).flatten(1, 3) @ components
-        result = torch.cat(
-            [stretched.view_as(of_weight) + weakest * of_weight, of_bias / by_output], -1
-        )
+
+        def along_components(x: Tensor, factors: Tensor) -> Tensor:
+            coordinates = (x.flatten(1, 3) @ components.mT).unflatten(1, x.shape[1:4])
+            return ((coordinates * factors).flatten(1, 3) @ components).view(x.shape)
+
+        if self._design.has_all_components:
+            of_weight = along_components(of_weight, stretch)
+        else:
+            # What they miss is stretched like the weakest of them. As the square of a symmetric
+            # map, that stays positive definite under rounding.
+            root = stretch.sqrt()
+            for _ in range(2):
+                of_weight = (
+                    along_components(of_weight, root - root[..., :1]) + root[..., :1] * of_weight
+                )
+        result = torch.cat([of_weight, of_bias / by_output], -1)
         if self._is_softmax:  # adding the same to every class changes nothing
             result -= result.mean(3, keepdim=True)
         return result.view_as(vectors)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
 from sklearn.preprocessing import StandardScaler
 
@@ -116,3 +116,19 @@ def test_the_chosen_penalty_is_as_good_as_the_best_of_scikit_learn(kind):
             probabilities = torch.tensor(logits / temperature).softmax(1)
             losses.append(log_loss(labels[n_train:], probabilities))
     assert loss == pytest.approx(min(losses), rel=0.01)
+
+
+@pytest.mark.parametrize("n_rows", [100, 1100])
+@pytest.mark.parametrize(("n_factors", "noise"), [(1, 0.03), (5, 0.1)])
+def test_wide_and_strongly_correlated_features_reach_the_optimum(n_rows, n_factors, noise):
+    rng = np.random.default_rng(0)
+    factors = rng.normal(size=(n_rows, n_factors))
+    x = factors @ rng.normal(size=(n_factors, 1200)) + noise * rng.normal(size=(n_rows, 1200))
+    y = factors[:, :1] + 0.5 * rng.normal(size=(n_rows, 1))
+    features = torch.tensor(x).float()
+    z = StandardScaler().fit_transform(x)
+    expected = Ridge(alpha=n_rows * 1e-4).fit(z, y).predict(z)
+    design = probes.Design(features[None])
+    weight, bias = probes.fit_ridge(design, torch.tensor(y).float(), torch.tensor([1e-4]))
+    got = features @ weight[0, 0].T + bias[0, 0]
+    assert np.abs(got.numpy().ravel() - expected.ravel()).max() < 0.02
