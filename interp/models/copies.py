@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from caches import digest
 from interp.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,10 +24,16 @@ def shared_tensors(module: nn.Module) -> list[object]:
 
 
 def shared_hooks(module: nn.Module) -> list[object]:
+    """The user's own."""
     by_kind = [
         hooks for p in module.modules() for hooks in (p._forward_hooks, p._forward_pre_hooks)
     ]
-    return [hook for hooks in by_kind for hook in hooks.values()]
+    return [hook for hooks in by_kind for hook in hooks.values() if _is_the_users(hook)]
+
+
+def _is_the_users(hook: object) -> bool:
+    """transformers leaves hooks behind once it has given hidden states, and goes on using them."""
+    return getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
 
 
 def device_hooks(module: nn.Module) -> list[object]:
@@ -44,9 +51,11 @@ def copy_of(module: PreTrainedModel, *, with_hooks: bool) -> PreTrainedModel:
     for part in twin.modules():
         _remove_tracing(part)
         for hooks in (part._forward_hooks, part._forward_pre_hooks):
-            if not with_hooks:
-                hooks.clear()
-            hooks.update({key: partial(_only_watching, hook) for key, hook in hooks.items()})
+            for key in [key for key, hook in hooks.items() if _is_the_users(hook)]:
+                if with_hooks:
+                    hooks[key] = partial(_only_watching, hooks[key])
+                else:
+                    del hooks[key]
     return twin
 
 
@@ -59,12 +68,17 @@ def _remove_tracing(part: nn.Module) -> None:
 def _only_watching(hook: Callable[..., object], module: nn.Module, *values: object) -> None:
     """Refuse a hook that edits: it would see packed tokens, and no cache would record it."""
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-    versions = [tensor._version for tensor in tensors]
+    versions = [*map(_version, tensors)]
     result = hook(module, *values)
     replaces = result is not None and all(result is not value for value in values)
-    changes_in_place = versions != [tensor._version for tensor in tensors]
+    changes_in_place = versions != [*map(_version, tensors)]
     if replaces or changes_in_place:
         raise InputError(
             f"A forward hook on {type(module).__name__} changes activations. Remove it, and pass "
             "the change as edits= instead."
         )
+
+
+def _version(tensor: Tensor) -> int | str:
+    """Under `torch.inference_mode` changes are not counted."""
+    return digest(tensor) if tensor.is_inference() else tensor._version

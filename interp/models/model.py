@@ -84,7 +84,7 @@ class Model:
         module: PreTrainedModel | None = None,
         processor: Processor | None = None,
     ) -> None:
-        self.name = recipe.name
+        self.name = recipe.name or type(module).__name__
         self.folder: Path | None = None
         """Where its checkpoint lies. A model that was handed over has none."""
         self.adapter: Adapter | None = None

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from interp.layers import FINAL, PATTERN, Layer, StackName, Tap, depth
 from interp.models.architecture import architecture_of
 from interp.models.calls import Value, Watcher
-from interp.models.copies import device_hooks, shared_hooks, shared_tensors
+from interp.models.copies import copy_of, device_hooks, shared_hooks, shared_tensors
 from interp.models.encoders import sample_inputs
 from interp.models.sites import Side, Site
 from interp.tracing.activations import Activations
@@ -48,10 +48,11 @@ class Engine:
         self._parts = [*shared_tensors(module), *shared_hooks(module)]
         self._has_hooks = with_hooks and bool(shared_hooks(module))
         self.can_have_siblings = module.device.type == "cpu" and not (
-            self._has_hooks or device_hooks(module)
+            shared_hooks(module) or device_hooks(module)
         )
         """Hooks expect one pass at a time."""
-        self._make_sibling = partial(Engine, module, watcher, on_tree=on_tree, with_hooks=False)
+        # Siblings are made later, by when the user may have switched off an adapter, say.
+        self._as_it_was = copy_of(module, with_hooks=False) if self.can_have_siblings else None
         self.on_tree = on_tree
         self.architecture = architecture_of(module.config, watcher)
         self.twin = make_twin(module, self.architecture, on_tree=on_tree, with_hooks=with_hooks)
@@ -70,10 +71,10 @@ class Engine:
         self._points: dict[tuple[Site, Layer], Point] = {}
         self._can_start: dict[int, bool] = {}
 
-    @cached_property
-    def siblings(self) -> tuple[Engine, Engine]:
-        """On the same weights, for other threads: nnsight lets only one use a twin at a time."""
-        return self._make_sibling(), self._make_sibling()
+    def sibling(self) -> Engine:
+        """On the same weights, for another thread: nnsight lets only one use a twin at a time."""
+        assert self._as_it_was is not None
+        return Engine(self._as_it_was, self.architecture.watcher, on_tree=self.on_tree)
 
     @torch.no_grad()
     def trace(

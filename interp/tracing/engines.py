@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+import torch
+
+from interp.errors import InputError
 from interp.models.copies import shared_hooks, shared_tensors
 from interp.models.model import Model
 from interp.models.weights import parts, switches
@@ -35,6 +38,11 @@ _CHECKED: WeakKeyDictionary[Model, Checked] = WeakKeyDictionary()
 def checked_engine(model: Model) -> Checked:
     """On the tree if the model is known to allow that and proves it, and else on the plain path."""
     module = model.loaded()
+    if torch.is_autocast_enabled(model.device.type):
+        raise InputError(
+            "Under torch.autocast the model would run in another dtype than its results record. "
+            "Leave autocast, and give load_model the dtype."
+        )
     tensor_ids = [id(tensor) for tensor in shared_tensors(module)]
     state = _ModelState(
         tensor_ids, switches(module), parts(module), model.architecture.shares_prefixes

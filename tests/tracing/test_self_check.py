@@ -91,3 +91,17 @@ def test_a_model_is_checked_once(checkpoint, monkeypatch):
     interp.logit_difference(model, ROWS, [7, 8])
     monkeypatch.setattr(type(model.loaded()), "forward", None)
     assert len(interp.logit_difference(model, ["Hi", "Ho"], [7, 8])) == 2
+
+
+def test_inference_mode_changes_nothing_and_autocast_is_refused(checkpoint):
+    model = interp.load_model(checkpoint("qwen2"), device="cpu")
+    expected = interp.capture(model, ["Hello"]).vectors(2)
+    block = model.module.model.layers[0]
+    with torch.inference_mode():
+        with block.register_forward_hook(lambda *_: None):
+            torch.testing.assert_close(interp.capture(model, ["Hello"]).vectors(2), expected)
+        edits_in_place = block.register_forward_hook(lambda _, x, y: y.add_(1))
+        with edits_in_place, pytest.raises(interp.InputError, match="changes activations"):
+            interp.capture(model, ["Hello"])
+    with torch.autocast("cpu"), pytest.raises(interp.InputError, match="autocast"):
+        interp.capture(model, ["Hello"])

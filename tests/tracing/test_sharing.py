@@ -9,9 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import interp
 from interp.capturing import filling
+from interp.encoding.encoder import Encoder
+from interp.layers import FINAL
 from interp.tracing import attention_plan, kernels, lanes, run, tree
 from interp.tracing.engine import Engine
 from interp.tracing.plan import plan
+from interp.tracing.requests import make_requests
 from tests.checkpoints import TEXT_FAMILIES, VISION_FAMILIES
 from tests.reference import (
     INSTRUCTIONS,
@@ -19,6 +22,8 @@ from tests.reference import (
     assert_matches_plain,
     error,
     image_examples,
+    plain_blocks,
+    plain_layers,
     text_examples,
 )
 
@@ -80,6 +85,17 @@ def test_passes_side_by_side_match_plain(tiny, family, tracing_threads, monkeypa
     assert model.device.type != "cpu" or {n_cores for _, n_cores in tracing_threads} == {1}
 
 
+def test_the_hooks_that_transformers_leaves_behind_keep_lanes_and_hidden_states(
+    checkpoint, tracing_threads, monkeypatch
+):
+    monkeypatch.setattr(run, "tokens_per_pass", lambda model: 200)
+    model = interp.load_model(checkpoint("llava"), device="cpu")
+    examples = image_examples()
+    plain_layers(model, examples[0])
+    assert_matches_plain(model, examples, interp.capture(model, examples, tokens="all"))
+    assert tracing_threads
+
+
 def test_an_error_in_one_lane_ends_the_run(tiny, tracing_threads, monkeypatch):
     monkeypatch.setattr(run, "tokens_per_pass", lambda model: 200)
     model = tiny("qwen2")
@@ -94,6 +110,23 @@ def test_an_error_in_one_lane_ends_the_run(tiny, tracing_threads, monkeypatch):
     monkeypatch.setattr(tree.Tree, "attend", failing)
     with pytest.raises(ZeroDivisionError):
         interp.capture(model, MANY)
+
+
+def test_lanes_run_the_model_as_it_was_when_the_run_was_set_up(
+    checkpoint, tracing_threads, monkeypatch
+):
+    monkeypatch.setattr(run, "tokens_per_pass", lambda model: 200)
+    model = interp.load_model(checkpoint("qwen2"), device="cpu")
+    encoder = Encoder(model)
+    runner = run.Runner(encoder)
+    requests = list(make_requests(encoder, interp.read_examples(MANY), tokens="last"))
+    attention = plain_blocks(model)[0].self_attn
+    with monkeypatch.context() as patch:
+        patch.setattr(attention, "scaling", 0.0)
+        runner.read(requests, [FINAL])
+    examples = interp.read_examples(MANY[:40])
+    assert_matches_plain(model, examples, interp.capture(model, examples))
+    assert tracing_threads
 
 
 @pytest.mark.parametrize("tokens", ["last", "all"])
