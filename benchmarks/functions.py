@@ -62,7 +62,9 @@ def text_calls(model, n, folder):
         "attribution": lambda: interp.patching_sweep(model, *pairs, method="attribution"),
         "ablation_sweep": lambda: interp.ablation_sweep(model, sources[::2], ANSWERS),
         "knockout_sweep": lambda: interp.knockout_sweep(model, sources[::2], ANSWERS),
-        "path_patching_sweep": lambda: interp.path_patching_sweep(model, *pairs, receivers=[(3, 0)]),
+        "path_patching_sweep": lambda: interp.path_patching_sweep(
+            model, *pairs, receivers=[(3, 0)]
+        ),
         "logit_attribution": lambda: interp.logit_attribution(model, few, ANSWERS),
         "similarity_analysis": lambda: interp.similarity_analysis(cache, "long"),
         "similarity_by_head": lambda: interp.similarity_by_head(heads, "long"),
