@@ -9,6 +9,7 @@ import nbformat
 import pandas as pd
 import pytest
 from nbclient import NotebookClient
+from transformers import AutoConfig
 
 import interp
 from tests import short_towers
@@ -31,7 +32,7 @@ ROOT = Path(__file__).parents[1]
 )
 def test_a_pages_code_runs(page, written, tmp_path, monkeypatch):
     """Blocks marked `console` need Qwen's weights or a long time, and are not run."""
-    short_towers.shorten_towers(monkeypatch.setattr)
+    monkeypatch.setattr(AutoConfig, "from_pretrained", short_towers.with_a_short_tower)
     monkeypatch.chdir(tmp_path)
     for kind, code in re.findall(r"```(python|sh)\n(.*?)```", (ROOT / page).read_text(), re.S):
         if kind == "python":
