@@ -8,6 +8,7 @@ import transformers as tf
 from transformers.initialization import no_init_weights
 
 import interp
+from interp.models.architecture import architecture_of
 from interp.models.processors import load_processor
 from tests import checkpoints
 
@@ -66,7 +67,7 @@ def _qwen_processor(tokenizer):
         tokenizer.save_pretrained(folder)
         pixels.pop("image_processor_type")
         tf.Qwen2VLImageProcessorPil(**pixels).save_pretrained(folder)
-        processor = load_processor(folder, config, sees=True)
+        processor = load_processor(folder, config, architecture_of(config, watcher=None))
     processor.tokenizer = tokenizer  # TransformerLens reloads a tokenizer from where it came from
     return config, processor
 
