@@ -42,15 +42,19 @@ class Engine:
     """A twin of the model under nnsight. `on_tree`, its decoder takes a prefix tree's mixer."""
 
     def __init__(
-        self, module: PreTrainedModel, watcher: Watcher, *, on_tree: bool, with_hooks: bool = True
+        self,
+        module: PreTrainedModel,
+        watcher: Watcher,
+        *,
+        on_tree: bool,
+        with_hooks: bool = True,
+        with_siblings: bool = False,
     ) -> None:
         # Held, so that no other object takes the id of one.
         self._parts = [*shared_tensors(module), *shared_hooks(module)]
         self._has_hooks = with_hooks and bool(shared_hooks(module))
-        self.can_have_siblings = module.device.type == "cpu" and not (
-            shared_hooks(module) or device_hooks(module)
-        )
-        """Hooks expect one pass at a time."""
+        has_hooks = shared_hooks(module) or device_hooks(module)  # they expect one pass at a time
+        self.can_have_siblings = with_siblings and module.device.type == "cpu" and not has_hooks
         # Siblings are made later, by when the user may have switched off an adapter, say.
         self._as_it_was = copy_of(module, with_hooks=False) if self.can_have_siblings else None
         self.on_tree = on_tree

@@ -62,5 +62,6 @@ def checked_engine(model: Model) -> Checked:
     on_tree = not model.why_plain
     if not on_tree:
         check.check_plain_path()
-    _CHECKED[model] = Checked(Engine(module, watcher, on_tree=on_tree), check, state, hook_ids)
+    engine = Engine(module, watcher, on_tree=on_tree, with_siblings=True)
+    _CHECKED[model] = Checked(engine, check, state, hook_ids)
     return _CHECKED[model]
