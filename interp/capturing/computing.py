@@ -22,7 +22,7 @@ from interp.tracing.requests import token_keys
 
 
 def compute(
-    encoder: Encoder, jobs: Sequence[Job], taps: Sequence[Tap], relay: Relay | None
+    encoder: Encoder, jobs: Sequence[Job], taps: Sequence[Tap], relay: Relay
 ) -> Iterator[Block]:
     """Yield the jobs' rows, a pass at a time. Without taps the model is not needed."""
     if not taps:

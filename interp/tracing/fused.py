@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
+from interp.models.inner_values import HeadsFirst
+
 _ROTARY = "apply_rotary_pos_emb"
-_HeadsFirst = Float[Tensor, "batch head token d"]
 _Angles = Float[Tensor, "batch token d"]
 
 
@@ -80,12 +81,12 @@ def _gated_mlp(self: Any, x: Tensor) -> Tensor:
 
 
 def _rotary(
-    q: _HeadsFirst, k: _HeadsFirst, cos: _Angles, sin: _Angles, unsqueeze_dim: int = 1
-) -> tuple[_HeadsFirst, _HeadsFirst]:
+    q: HeadsFirst, k: HeadsFirst, cos: _Angles, sin: _Angles, unsqueeze_dim: int = 1
+) -> tuple[HeadsFirst, HeadsFirst]:
     cos = cos.unsqueeze(unsqueeze_dim)
     first_sin, second_sin = sin.unsqueeze(unsqueeze_dim).chunk(2, dim=-1)
 
-    def rotated(x: _HeadsFirst) -> _HeadsFirst:
+    def rotated(x: HeadsFirst) -> HeadsFirst:
         result = x * cos
         first, second = x.chunk(2, dim=-1)
         new_first, new_second = result.chunk(2, dim=-1)
