@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 Features = Float[Tensor, "layer row d"]
+Weights = Float[Tensor, "layer output feature"]
 Source = Features | Callable[[], Iterable[Features]]
 """Features in memory, or a function that yields them in batches of rows, once for each pass."""
 EXACT_WIDTH = 1024
@@ -44,7 +45,9 @@ class _Eigen(NamedTuple):
 class Design:
     """The features' means and spreads, and the leading eigenvectors of their correlations.
 
-    The eigenvectors only speed up the fit, so for wide features a few rough ones will do.
+    The eigenvectors only speed up the fit, so for wide features a few rough ones will do. Where
+    they span all the rows, and those are in memory, the rows are rotated onto them. That changes
+    neither loss nor penalty, and leaves no more features than rows.
     """
 
     n_rows: int
@@ -54,8 +57,7 @@ class Design:
     variances: Float[Tensor, "layer component"]
     """Of the standardised features along each component, ascending."""
     components: Float[Tensor, "layer component d"]
-    has_all_components: bool
-    """Whether every row lies in their span."""
+    is_rotated: bool
 
     def __init__(self, source: Source, *, like: "Design | None" = None) -> None:
         """Fits run on the device of the features. `like` is of other rows of the same features."""
@@ -70,7 +72,6 @@ class Design:
         self._centred = _centred(source, self.mean)
         self.scale = self._inverse_spread()
         width = self.mean.shape[2]
-        self.has_all_components = min(width, self.n_rows) <= EXACT_WIDTH
         if like and min(like.n_rows, self.n_rows) >= _ROWS_TO_AGREE * width:
             eigen = _Eigen(like.variances, like.components)
         elif self.n_rows < width and self.n_rows <= EXACT_WIDTH:
@@ -81,10 +82,30 @@ class Design:
             )
         self.variances = eigen.values
         self.components = eigen.vectors
+        self.is_rotated = False
+        if isinstance(self._centred, Tensor) and min(width, self.n_rows) <= EXACT_WIDTH:
+            self._centred = self._centred @ (self.components * self.scale).mT
+            self.is_rotated = True
+
+    @property
+    def n_features(self) -> int:
+        return self.components.shape[1 if self.is_rotated else 2]
 
     def batches(self) -> Iterator[Batch]:
-        """One pass over the centred features."""
+        """One pass over the centred features: rotated, or else still to be scaled."""
         return with_rows(batches_of(self._centred))
+
+    def scaled(self, weights: Weights) -> Weights:
+        """For `batches`. This is the same as standardising the features, and much cheaper."""
+        return weights if self.is_rotated else weights * self.scale
+
+    def to_raw(self, weights: Weights) -> Weights:
+        """From the features that are fitted to those that were given."""
+        return (weights @ self.components if self.is_rotated else weights) * self.scale
+
+    def from_raw(self, raw: Weights) -> Weights:
+        weights = torch.where(self.scale > 0, raw / self.scale, 0)
+        return weights @ self.components.mT if self.is_rotated else weights
 
     def _average(self, sum_over_rows: Callable[[Features], Tensor]) -> Tensor:
         total = sum(sum_over_rows(batch.x) for batch in self.batches())

@@ -110,13 +110,12 @@ class _Problems:
     def __init__(
         self, design: Design, loss: _Loss, penalties: Penalties, n_outputs: int, *, is_softmax: bool
     ) -> None:
-        n_layers, _, width = design.mean.shape
+        n_layers = len(design.mean)
         self._design = design
         self._loss = loss
         self._is_softmax = is_softmax
         self._penalty = penalties.to(design.mean).expand(n_layers, -1)[..., None, None]
-        self._shape = (*self._penalty.shape[:2], n_outputs, width + 1)
-        self._scale = design.scale[:, None]
+        self._shape = (*self._penalty.shape[:2], n_outputs, design.n_features + 1)
 
     def zeros(self) -> _Points:
         return self._design.mean.new_zeros(self._shape)
@@ -124,7 +123,7 @@ class _Problems:
     def standardised(self, raw: Coefficients) -> _Points:
         weight, bias = (x.to(self._design.device) for x in raw)
         centred_bias = bias + (weight * self._design.mean[:, None]).sum(-1)
-        scaled = torch.where(self._scale > 0, weight / self._scale, 0)
+        scaled = self._design.from_raw(weight.flatten(1, 2)).unflatten(1, self._shape[1:3])
         return torch.cat([scaled, centred_bias[..., None]], -1)
 
     def solve(self, start: _Points, *, roughly: bool) -> Coefficients:
@@ -132,15 +131,14 @@ class _Problems:
         flat = start.flatten(0, 1).flatten(1)
         best = minimise(self._objective, self._precondition, flat, roughly=roughly)
         best = best.view(self._shape)
-        weight = best[..., :-1] * self._scale
+        weight = self._design.to_raw(best[..., :-1].flatten(1, 2)).unflatten(1, self._shape[1:3])
         bias = best[..., -1] - (weight * self._design.mean[:, None]).sum(-1)
         return Coefficients(weight.cpu(), bias.cpu())
 
     def _objective(self, points: Vectors) -> Evaluation:
         """One pass over the features."""
         weight, bias = points.view(self._shape).tensor_split([-1], dim=-1)
-        # Scaling the weights is the same as standardising the features, and much cheaper.
-        scaled = (weight * self._scale).flatten(1, 2)
+        scaled = self._design.scaled(weight.flatten(1, 2))
         total = weight.new_zeros(self._shape[:2])
         curvature = weight.new_zeros(self._shape[:3])
         bias_gradient = torch.zeros_like(bias)
@@ -157,9 +155,8 @@ class _Problems:
         n_rows = self._design.n_rows
         shrinking = self._penalty * weight
         loss = total / n_rows + (shrinking * weight).sum((2, 3)) / 2
-        by_weight = shrinking.addcmul_(
-            weight_gradient.view_as(weight), self._scale, value=1 / n_rows
-        )
+        by_data = self._design.scaled(weight_gradient).view_as(weight)
+        by_weight = shrinking.add_(by_data, alpha=1 / n_rows)
         gradient = torch.cat([by_weight, bias_gradient / n_rows], -1)
         return Evaluation(
             loss.flatten(), gradient.view_as(points), curvature.flatten(0, 1) / n_rows
@@ -184,10 +181,10 @@ class _Problems:
             coordinates = (x.flatten(1, 3) @ components.mT).unflatten(1, x.shape[1:4])
             return ((coordinates * factors).flatten(1, 3) @ components).view(x.shape)
 
-        if self._design.has_all_components:
-            of_weight = along_components(of_weight, stretch)
+        if self._design.is_rotated:
+            of_weight = of_weight * stretch
         else:
-            # What they miss is stretched like the weakest of them. As the square of a symmetric
+            # What the components miss is stretched like the weakest of them. As the square of a symmetric
             # map, that stays positive definite under rounding.
             root = stretch.sqrt()
             for _ in range(2):
