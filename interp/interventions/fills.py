@@ -1,10 +1,11 @@
 """What a sweep puts in a place: another example's rows, the mean of other examples, or zeros."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int64
+from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from interp.capturing.groups import pixels_hash
@@ -44,6 +45,16 @@ def check_aligned(case: Case) -> None:
             )
 
 
+class _Means(NamedTuple):
+    """What fills any place of one case at one tap."""
+
+    case: Case
+    tap: Tap
+    kinds: Int64[Tensor, " row"]
+    means: Float[Tensor, "kind *shape"]
+    lacks_others: Bool[np.ndarray, " row"]
+
+
 class MeanOfOthers:
     """For each row, the mean of the rows of its kind in the other examples.
 
@@ -77,6 +88,7 @@ class MeanOfOthers:
         shapes = {tap: runner.engine.architecture.row_shape(tap) for tap in taps}
         self._sums = {tap: torch.zeros(n_kinds, *shape) for tap, shape in shapes.items()}
         self._counts = torch.zeros(n_kinds)
+        self._last: _Means | None = None
         for window in case_windows(runner, donors, taps) if self._has_others else ():
             for case, rows in read_every_row(runner, window, taps).items():
                 kinds = self._kinds(case)
@@ -96,28 +108,30 @@ class MeanOfOthers:
         return note
 
     def __call__(self, unedited: Unedited, case: Case, tap: Tap, place: Place) -> Values:
-        kinds = self._kinds(case)
-        own = unedited.rows[case][tap][: len(kinds)]
-        positions = case.places[place]
-        needed, kind_of_row = kinds[positions].unique(return_inverse=True)
-        sums = self._sums[tap][needed]
-        counts = self._counts[needed]
-        if self._leaves_own_out and self._has_others:
-            alike = torch.isin(kinds, needed)
-            index = torch.searchsorted(needed, kinds[alike])
-            sums = sums.index_add(0, index, own[alike].float().cpu(), alpha=-1)
-            counts = counts - index.bincount()
-        values = (
-            (sums.movedim(0, -1) / counts.clamp(min=1)).movedim(-1, 0)[kind_of_row].to(own.device)
-        )
         is_visual = self._rows[case].is_visual
-        lacks_others = (counts[kind_of_row] < 1).numpy() | (
-            is_visual[positions] & (not self._has_other_pictures)
-        )
+        own = unedited.rows[case][tap][: len(is_visual)]
+        if self._last is None or self._last[:2] != (case, tap):
+            self._last = self._means(case, tap, own)
+        positions = case.places[place]
+        values = self._last.means[self._last.kinds[positions]]
+        lacks_others = self._last.lacks_others[positions]
         for visual in np.unique(is_visual[positions[lacks_others]]):
             outside = _outside(is_visual == visual, positions)
             values[lacks_others & (is_visual[positions] == visual)] = own[outside].float().mean(0)
         return values
+
+    def _means(self, case: Case, tap: Tap, own: Values) -> _Means:
+        kinds = self._kinds(case)
+        sums = self._sums[tap]
+        counts = self._counts
+        if self._leaves_own_out and self._has_others:
+            sums = sums.index_add(0, kinds, own.float().cpu(), alpha=-1)
+            counts = counts - kinds.bincount(minlength=len(counts))
+        means = (sums.movedim(0, -1) / counts.clamp(min=1)).movedim(-1, 0).to(own.device)
+        lacks_others = (counts[kinds] < 1).numpy()
+        if not self._has_other_pictures:
+            lacks_others |= self._rows[case].is_visual
+        return _Means(case, tap, kinds, means, lacks_others)
 
     def _kinds(self, case: Case) -> Int64[Tensor, " row"]:
         rows = self._rows[case]
