@@ -184,8 +184,8 @@ class _Problems:
         if self._design.is_rotated:
             of_weight = of_weight * stretch
         else:
-            # What the components miss is stretched like the weakest of them. As the square of a symmetric
-            # map, that stays positive definite under rounding.
+            # What the components miss is stretched like the weakest of them. As the square of a
+            # symmetric map, that stays positive definite under rounding.
             root = stretch.sqrt()
             for _ in range(2):
                 of_weight = (

@@ -68,8 +68,9 @@ class StoredRows:
         self._check(pool)
         is_as_stored = pool is None or pool == self._stored_pool
         if not is_as_stored and pool != "concat" and self._chunks:
-            is_wanted = pool != "regions" or not self.has_region_vectors
-            chunks = [chunk for chunk in self._chunks if is_wanted or chunk._with_regions]
+            chunks = self._chunks
+            if pool == "regions" and self.has_region_vectors:  # one without any would be refused
+                chunks = [chunk for chunk in chunks if chunk._with_regions]
             return torch.cat([chunk.vectors(tap, pool, part) for chunk in chunks])
         rows = self.entries.read(str(tap), torch.float32, part=part)
         if pool is None or is_as_stored:

@@ -165,8 +165,8 @@ class Encoder:
 
     def _render_all(self, examples: Sequence[Example]) -> list[_Rendered]:
         model = self.model
-        takes_ids = model.architecture.reads_text
-        with_text = [e for e in examples if e.token_ids is None or not takes_ids]
+        are_ids = [e.token_ids is not None and model.architecture.reads_text for e in examples]
+        with_text = [e for e, is_ids in zip(examples, are_ids, strict=True) if not is_ids]
         template = chat_template(model)
         conversations = []
         pictures = []
@@ -177,8 +177,8 @@ class Encoder:
         texts = render_all(model, with_text, conversations)
         rendered = map(self._checked, with_text, conversations, pictures, texts)
         return [
-            next(rendered) if e.token_ids is None or not takes_ids else self._as_ids(e)
-            for e in examples
+            self._as_ids(example) if is_ids else next(rendered)
+            for example, is_ids in zip(examples, are_ids, strict=True)
         ]
 
     def _as_ids(self, example: Example) -> _Rendered:
