@@ -19,14 +19,15 @@ class Options:
     out: Path | None = None
     """A folder or an .html file. By default RUN/report.html."""
     n_images: int = 6
-    """How many examples the explorer holds."""
+    """How many examples of each cache the explorer holds, with their pictures and prompts."""
+    title: str | None = None
+    """By default it names the model and the data."""
 
 
 def run(options: Options) -> None:
+    report = interp.make_report(options.run, title=options.title, n_images=options.n_images)
     out = options.out or options.run
-    path = out if out.suffix.lower() == ".html" else out / "report.html"
-    report = interp.make_report(options.run, n_images=options.n_images)
-    report.save(path)
+    path = report.save(out if out.suffix.lower() == ".html" else out / "report.html")
     for note in report.notes:
         print(note)
     print(f"The report is {path} ({path.stat().st_size / 1e6:.1f} MB)")

@@ -66,6 +66,8 @@ class Info(TypedDict):
     versions: dict[str, str]
     runs: list[Run]
     """Oldest first: those that changed the cache since it last lost an example."""
+    data: NotRequired[list[str]]
+    """The names of the data sets that its examples come from."""
 
 
 @dataclass(frozen=True)

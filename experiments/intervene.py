@@ -280,7 +280,9 @@ def _swept_layers(options: Options, model: Model) -> Layers:
 
 
 def _five_layers(model: Model) -> list[Layer]:
-    return interp.figures.five_layers(range(model.n_layers))
+    from interp.figures.maps import five_layers
+
+    return five_layers(range(model.n_layers))
 
 
 def _one_layer(options: Options, model: Model) -> Layer:

@@ -16,9 +16,11 @@ from .components.features import features as features
 from .components.ranking import rank_heads as rank_heads
 from .errors import InputError as InputError
 from .examples import Example as Example
+from .inference.answered import with_answers as with_answers
 from .inference.answers import answer_logprobs as answer_logprobs
 from .inference.attending import attention as attention
 from .inference.differences import logit_difference as logit_difference
+from .inference.few_shot import few_shot as few_shot
 from .inference.generation import generate as generate
 from .inference.inspection import inspect as inspect
 from .inference.lens import lens_analysis as lens_analysis
@@ -33,6 +35,7 @@ from .interventions.comparisons import compare_steering as compare_steering
 from .interventions.comparisons import steer_by_head as steer_by_head
 from .interventions.comparisons import steer_by_means as steer_by_means
 from .interventions.direct_effects import logit_attribution as logit_attribution
+from .interventions.head_sums import sum_of_heads as sum_of_heads
 from .interventions.knockout import knockout_sweep as knockout_sweep
 from .interventions.paths import path_patching_sweep as path_patching_sweep
 from .interventions.steering import steering_sweep as steering_sweep
@@ -48,6 +51,7 @@ from .probing.fitting import fit_probes as fit_probes
 from .probing.gating import EarlyExit as EarlyExit
 from .probing.gating import certify_gate as certify_gate
 from .probing.heads import Head as Head
+from .probing.monitoring import monitor as monitor
 from .probing.top_examples import top_examples as top_examples
 from .probing.transfer import transfer_matrix as transfer_matrix
 from .report import make_report as make_report

@@ -152,6 +152,9 @@ CACHE_OR_FOLDER = CACHE | PATH.called("its folder")
 MAZE = of_class("Maze", "a Maze, as from Maze.from_text")
 EDIT = of_class("Edit", "an edit from interp.edits")
 CELL = list_of(WHOLE, "(row, column)", n=2)
+HEAD_PAIRS = Rule(
+    "a list of (layer, head) pairs", lambda v: v and list_of(list_of(INDEX, "", n=2), "").accepts(v)
+)
 _COLUMN = list_of(list_of(WHOLE, "one", n=1), "a column, as from a tensor's nonzero()")
 _ROW = list_of(list_of(WHOLE, "several"), "a row, as from np.where", n=1)
 _POSITIONS = WHOLE | list_of(WHOLE, "a list of them") | _COLUMN | _ROW

@@ -157,7 +157,7 @@ def add(
     heads: Units = None,
     neurons: Units = None,
 ) -> Edit:
-    """Steer: add a head's direction, say, or a difference of class means."""
+    """Steer: add a `vector`, such as a probe's direction or a difference of class means."""
     change = Affine(keep=1.0, offset=_offset(vector))
     return _edit(change, layer, site, tokens, regions, heads, neurons)
 
@@ -189,7 +189,7 @@ def ablate(
     neurons: Units = None,
     value: ArrayLike | Tensor = 0.0,
 ) -> Edit:
-    """Set the chosen tokens to zero, or to one row such as a mean."""
+    """Set the chosen tokens to zero, or to one row `value`, such as a mean."""
     change = Affine(keep=0.0, offset=_offset(value))
     return _edit(change, layer, site, tokens, regions, heads, neurons)
 
@@ -205,7 +205,7 @@ def erase(
     heads: Units = None,
     neurons: Units = None,
 ) -> Edit:
-    """Apply a `concept_erasure.LeaceEraser`, such as the one from `fit_eraser`.
+    """Apply an `eraser` of concept-erasure, such as the one from `fit_eraser`.
 
     `site` is by default the one that it was fitted on.
     """
@@ -230,7 +230,7 @@ def project_out(
     heads: Units = None,
     neurons: Units = None,
 ) -> Edit:
-    """Remove each row's component along a direction [width], or along several [n, width].
+    """Remove each row's component along a `direction` [width], or along several [n, width].
 
     At "all" layers, no block is given it and none leaves it in the stream.
     """
@@ -254,7 +254,7 @@ def set_feature(
     tokens: Tokens = "all",
     regions: Regions = None,
 ) -> Edit:
-    """Set one feature of a sparse autoencoder, and keep the error of its reconstruction."""
+    """Set one `feature` of the sparse autoencoder `sae` to `value`, and keep its error."""
     change = SetFeature(Dictionary(sae), feature, float(value))
     return _edit(change, layer, site, tokens, regions, None, None)
 
@@ -271,8 +271,9 @@ def block_attention(
 ) -> Edit:
     """Cut the tokens `query` off from the tokens `key`, or from those that touch `key_regions`.
 
-    By default it acts in every head of every layer that has softmax attention. A query that is
-    left with no key gets an output of zero.
+    `query_regions` makes the queries the tokens of those regions. By default it acts in every head
+    of every layer that has softmax attention. A query that is left with no key gets an output of
+    zero.
     """
     if (key is None) == (key_regions is None):
         raise InputError("Say what is not to be attended to, as either key or key_regions.")

@@ -41,7 +41,7 @@ RegionsLike: TypeAlias = TensorLike | LazyMasks
 
 @checked(n_rows=COUNT, n_columns=COUNT, box=list_of(NUMBER, "(x0, y0, x1, y1)", n=4))
 def grid_boxes(n_rows: int, n_columns: int, *, box: Sequence[float]) -> Boxes:
-    """The cells of an even grid over `box`, row by row."""
+    """The cells of an even grid of `n_rows` and `n_columns` over `box`, row by row."""
     if n_rows < 1 or n_columns < 1:
         raise InputError(f"A grid needs at least one row and column, not {n_rows}x{n_columns}.")
     x0, y0, x1, y1 = as_boxes([box])[0].tolist()
@@ -52,7 +52,7 @@ def grid_boxes(n_rows: int, n_columns: int, *, box: Sequence[float]) -> Boxes:
 
 @checked(regions=ARRAY | of_class("LazyMasks", "masks"), token_boxes=ARRAY)
 def area_weights(regions: RegionsLike, token_boxes: TensorLike) -> Float[Tensor, "region token"]:
-    """The share of each region that each token covers. Each row sums to 1."""
+    """The share of each region that each of `token_boxes` covers. Each row sums to 1."""
     areas = overlaps(as_regions(regions), as_boxes(token_boxes))
     totals = areas.sum(1, keepdim=True)
     if unseen := _indices(totals[:, 0] <= 0):

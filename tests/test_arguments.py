@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import interp
+from interp.interventions.sweep_result import Sweep
 from interp.mazes import analysis, behaviour, exit_study, navigator
+from interp.report import Report
 from tests.inputs.test_arguments import WRONG_ARGUMENTS
 from tests.reference import MANY
 
@@ -24,7 +26,7 @@ WRONG_FOR = {
     "temperature top_p": [-1, "0.7"],
     "scales explained": [2, ["2"]],
     "method metric onto fill via window": ["typo", 0],
-    "reference sae words receivers": [5, 0.5],
+    "reference sae words receivers only shots targets content": [5, 0.5],
     "cache caches other calibration run fitted_on": [TENSOR, [1, 2]],
     "layer": ["last", 1.5, [1, 2], -1],
     "layers": ["all", [1.5], slice(0, 2)],
@@ -41,26 +43,26 @@ WRONG_FOR = {
     "answers": [{"A", "B"}, [], ["A", ""], ["A", 1.5]],
     "id": [1.5, ["0"]],
     "measure pair_by site pool target label by task kind column title x y legend reply answer experiment "
-    "text name revision ray_address command dtype right prefix": [5, b"a"],
+    "text caption separator name revision ray_address command dtype right prefix": [5, b"a"],
     "edit edits eraser head policy probes figure image maze processor device_map": [TENSOR],
     "toward away of background": [["a", "b"], {}],
     "scale": ["2", float("nan")],
     "seed random_seed token": [1.5, [1]],
     "top max_new_tokens batch_size workers max_image_tokens n_rows n_columns size n_mazes "
-    "max_rows top_k n cell_size folds k n_components steps": [0, 2.5, "3"],
+    "n_shots max_rows top_k n cell_size folds k n_components steps": [0, 2.5, "3"],
     "n_exact feature n_random n_replies n_images index region": [-1, "a"],
     "risk confidence": [0, 5, 95, "0.05"],
     "shares": [0, [0.8, 0.2]],
     "split": [5, 0.2, (0.6, 0.2, 0.2)],
     "penalties": [0.1, [-1.0], ["strong"]],
     "progress overwrite controls transfer strict any_of baselines keep_warm thinking signed axes "
-    "by_head centred move_start relative finished trust_remote_code": ["no", 0.5],
+    "shuffled lowest by_head centred move_start relative finished trust_remote_code": ["no", 0.5],
     "folder out path stem replies": [5, ""],
     "direction vector values value token_boxes region_boxes": ["up", [["a"]], None],
     "curves curve table": ["similarity.csv", TENSOR],
     "beside contrasts processor_options options n_states": [["a"], "{}"],
     "which classes leave_out conditions inputs prompts mazes episodes layouts": [5, [None]],
-    "shard cell box": ["0/4", (1,)],
+    "shard cell box limits": ["0/4", (1,)],
     "arrays stacks": [[TENSOR], 5],
     "tower rows": ["typo", 0],
     "model_name": [5],
@@ -84,7 +86,7 @@ FUNCTIONS = [
             "set_feature",
         )
     ),
-    *(f"figures.{name}" for name in interp.figures.__all__ if name != "five_layers"),
+    *(f"figures.{name}" for name in interp.figures.__all__),
     "geometry.area_weights",
     "geometry.grid_boxes",
     *(f"mazes.{name}" for name in ("generate", "graded", "draw", "examples", "pair", "score")),
@@ -94,7 +96,7 @@ FUNCTIONS = [
     "EarlyExit.load",
 ]
 METHODS = {
-    "Cache": "add_labels at attention keys shape_at batches example image read read_layer region_boxes region_shapes regions row_spec select split "
+    "Cache": "add_labels at by attention keys shape_at batches example image read read_layer region_boxes region_shapes regions row_spec select split "
     "table token_boxes vectors",
     "Head": "predict direction draw save outputs score",
     "EarlyExit": "save evaluate",
@@ -113,6 +115,8 @@ def resolved(dotted):
 PUBLIC = {
     **{name: resolved(name) for name in FUNCTIONS},
     **{f"{c}.{m}": resolved(f"{c}.{m}") for c, names in METHODS.items() for m in names.split()},
+    "Report.add": Report.add,
+    "Sweep.top_heads": Sweep.top_heads,
     "maze_curves": analysis.maze_curves,
     "maze_analysis": analysis.maze_analysis,
     "run_behaviour": behaviour.run_behaviour,
@@ -141,6 +145,9 @@ def right(tiny):
             ["direction", "vector", "values", "regions", "token_boxes"], np.ones((1, 4))
         ),
         **dict.fromkeys(["curves", "curve", "table", "labels"], table),
+        **dict.fromkeys(["answer", "targets", "title", "content"], "odd"),
+        "n": 1,
+        "heads": [(0, 0)],
         "away": 0,
         "on": "image",
         "column": "odd",

@@ -32,7 +32,7 @@ SOURCE = "source"
 def concat(
     caches: Sequence[Cache] | Mapping[str, Cache], *, out: str | os.PathLike[str] | None = None
 ) -> Cache:
-    """A new cache of all their examples, at the layers that they all have.
+    """A new cache of the examples of a list or dict of `caches`, at the layers that all have.
 
     It is written to `out`, or to a folder that lasts as long as the returned cache. The label
     `source` is each example's cache: its name, or its number. A label that had this name becomes

@@ -2,6 +2,7 @@
 
 import io
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,6 +41,7 @@ from interp.cache.patterns import StoredPatterns
 from interp.cache.records import Record, parse_record
 from interp.cache.stored_rows import BOX, StoredRows, chunk_cuts
 from interp.cache.transformer_lens import activation_cache
+from interp.display import data_phrase
 from interp.errors import InputError, listed
 from interp.geometry import Boxes, Masks
 from interp.layers import PATTERN, Layer, StackName, Tap, choose_layers, describe
@@ -48,6 +50,7 @@ from interp.rows.identity import RowIds
 from interp.rows.pooling import Pooling
 from interp.rows.regions import unpacked_masks
 from interp.rows.spec import RowSpec
+from interp.text import plain_name
 
 if TYPE_CHECKING:
     from transformer_lens import ActivationCache
@@ -133,6 +136,27 @@ class Cache:
         return f"{name} with random weights" if self.info["random_weights"] else name
 
     @property
+    def data_name(self) -> str:
+        """Its examples in a few words, such as "600 texts (cities.csv)"."""
+        has_images = any(record.images for record in self.examples)
+        return data_phrase(len(self), self.info.get("data", ()), has_images=has_images)
+
+    @property
+    def subject(self) -> str:
+        """The model and the data, as figures name them."""
+        return f"{self.model_name} on {self.data_name}"
+
+    @property
+    def short_name(self) -> str:
+        return f"a cache of {self.model_name}" if self.is_temporary else self.folder.absolute().name
+
+    @property
+    def is_temporary(self) -> bool:
+        """Whether it was made without `out`, and so goes when nothing uses it any more."""
+        is_ours = self.folder.name.startswith("interp-")
+        return is_ours and self.folder.parent == Path(tempfile.gettempdir())
+
+    @property
     def row_shape(self) -> tuple[int, ...]:
         """The shape of one row at this site: (d_model,) for the residual stream."""
         shapes = {self.shape_at(layer) for layer in self.layers}
@@ -213,17 +237,31 @@ class Cache:
 
     @checked()
     def example(self, id: str) -> Record:
+        """One example's stored record, with its `id`, `group`, `labels`, `messages` and `reply`."""
         if str(id) not in self._by_id:
             raise InputError(f"There is no example {id!r}. The cache has {listed(self._by_id, 5)}.")
         return self._by_id[str(id)]
 
     @checked(which=TEXT.called("an id") | list_of(ID, "a list of ids") | FUNCTION)
     def select(self, which: Iterable[str] | Callable[[Record], bool]) -> "Cache":
-        """The examples with these ids, once each, or those for which a function is true."""
+        """The examples whose ids are in `which`, once each, or for which that function is true."""
         if callable(which):
             return self.with_records(filter(which, self.examples))
         ids = [which] if isinstance(which, str) else dict.fromkeys(map(str, which))
         return self.with_records(map(self.example, ids))
+
+    @checked()
+    def by(self, label: str) -> dict[str, "Cache"]:
+        """A cache for each value of a label of examples, by that value as text."""
+        parts: dict[str, list[Record]] = {}
+        for record in self.examples:
+            values = {plain_name(name): value for name, value in record.labels.items()}
+            if (value := record.labels.get(label, values.get(plain_name(label)))) is not None:
+                parts.setdefault(str(value), []).append(record)
+        if not parts:
+            known = sorted({name for record in self.examples for name in record.labels})
+            raise InputError(f"No example has the label {label!r}. They have {listed(known)}.")
+        return {value: self.with_records(records) for value, records in parts.items()}
 
     @checked(site=TEXT | NOTHING)
     def at(self, site: str | None) -> "Cache":
@@ -234,7 +272,7 @@ class Cache:
 
     @checked(shares=list_of(POSITIVE, "numbers above 0, as in split(0.8, 0.2)"))
     def split(self, *shares: float, seed: int = 0) -> list["Cache"]:
-        """Parts with these shares of the groups, and at least one each. No group is divided.
+        """Parts with these `shares` of the groups, and at least one each. No group is divided.
 
         Groups that have an example with the same rows in common count as one.
         """
@@ -290,7 +328,7 @@ class Cache:
     def read(
         self, id: str, layer: Layer, *, site: str | None = None
     ) -> Float[Tensor, "token *shape"]:
-        """One example's rows, in sequence order."""
+        """One example's rows in sequence order, as [token, *row_shape]."""
         return self.select([id]).at(site).vectors(layer)
 
     @checked()
@@ -306,13 +344,19 @@ class Cache:
     def attention(
         self, id: str, layer: Layer, *, onto: Onto | None = None
     ) -> Float[Tensor, "token head key"]:
-        """How much each stored token attends to each of `keys(id)`, or to each region or span."""
+        """[token, head, key] for the keys of `keys(id)`, or summed `onto` "regions" or "spans"."""
         pattern = self.patterns(id).read(self.at(PATTERN)._tap(layer).layer, onto)
         return pattern[..., :-1] if onto else pattern
 
     @checked()
     def keys(self, id: str) -> pd.DataFrame:
-        """The tokens that an example's patterns are over, with their texts and boxes."""
+        """The tokens that an example's attention patterns are over.
+
+        Columns:
+            position, token_id, token_text: Of a token.
+            image, thumbnail: Which image it is part of, and whether of that image's thumbnail.
+            x0, y0, x1, y1: Its box, in the image's pixels.
+        """
         tokens = self.patterns(id).attended.tokens
         table = pd.DataFrame({name: x for name, x in vars(tokens).items() if name != "box"})
         table.insert(2, "token_text", table["token_id"].map(self.store.vocabulary))
@@ -352,7 +396,10 @@ class Cache:
 
     @checked(index=INDEX)
     def image(self, id: str, index: int = 0) -> Image.Image:
-        """The stored preview of an image. `example(id).images[index]["size"]` is the real size."""
+        """The stored preview of an example's image number `index`.
+
+        `example(id).images[index]["size"]` is the real size.
+        """
         return Image.open(io.BytesIO(self.jpeg(id, index)), formats=["JPEG"])
 
     def jpeg(self, id: str, index: int = 0) -> bytes:
@@ -369,7 +416,7 @@ class Cache:
 
     @checked()
     def vectors(self, layer: Layer, *, pool: str | None = None) -> Float[Tensor, "row *shape"]:
-        """A whole layer."""
+        """A whole layer, as [row, *row_shape]."""
         if self.site == PATTERN:
             raise InputError(
                 "Patterns differ in length. Read each with cache.attention(id, layer)."
@@ -378,14 +425,25 @@ class Cache:
 
     @checked()
     def table(self, *, pool: str | None = None) -> pd.DataFrame:
-        """One line for each row of `vectors`: its id, group, place and labels."""
+        """One line for each row of `vectors`, with a column for each label too.
+
+        Columns:
+            id, group: Of its example.
+            region: The number of a region.
+            position, token_id, token_text: Of a token.
+            image, thumbnail: Which image it is part of, and whether of that image's thumbnail.
+            x0, y0, x1, y1: Its box, in the image's pixels.
+        """
         return self._rows.table(pool)
 
     @checked(batch_size=COUNT)
     def batches(
         self, layer: Layer, batch_size: int = 4096, *, pool: str | None = None, seed: int = 0
     ) -> Iterator[Rows]:
-        """Every row once, shuffled across shards, holding about 16 batches in memory at a time."""
+        """Every row once, shuffled across shards, as pairs of `batch_size` vectors and their table.
+
+        About 16 batches are in memory at a time.
+        """
         if batch_size < 1:
             raise InputError(f"A batch needs at least one row, not {batch_size}.")
         rng = np.random.default_rng(seed)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Float, Int64
 
 from interp.cache.reading import Cache
 from interp.cache.stored_rows import BOX as BOX
 from interp.cache.stored_rows import label_column
 from interp.errors import InputError, listed
+from interp.geometry import overlaps
 from interp.text import plain_name
 
 
@@ -24,6 +26,22 @@ def relative_boxes(cache: Cache, table: pd.DataFrame) -> Float[np.ndarray, "row 
 def tile_tokens(table: pd.DataFrame) -> Int64[np.ndarray, " token"]:
     """The rows that are visual tokens with a box, apart from a thumbnail's."""
     return np.flatnonzero(table["x0"].notna() & ~table["thumbnail"])
+
+
+def thumbnails_onto_tiles(
+    tokens: pd.DataFrame, weights: Float[np.ndarray, "... token"]
+) -> Float[np.ndarray, "... token"]:
+    """Attention, with that on a thumbnail's tokens shared out by area among the tiles' tokens."""
+    moved = weights.copy()
+    for _, of_image in tokens[tokens["x0"].notna()].groupby("image"):
+        tiles, coarse = (of_image[of_image["thumbnail"] == kind] for kind in (False, True))
+        if len(coarse):
+            boxes = (torch.tensor(rows[BOX].to_numpy()) for rows in (coarse, tiles))
+            areas = overlaps(*boxes).numpy()
+            shares = areas / areas.sum(1, keepdims=True)
+            moved[..., tiles.index] += weights[..., coarse.index] @ shares
+            moved[..., coarse.index] = 0
+    return moved
 
 
 def find_label(cache: Cache, name: str) -> tuple[str, bool]:

@@ -72,7 +72,7 @@ def cache_from_arrays(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
 ) -> Cache:
-    """A cache for every analysis, from arrays or tensors by layer, in the order of `examples`.
+    """A cache for every analysis, from a dict of `arrays` by layer, in the order of `examples`.
 
     Each layer has [example, width]. With `rows` of "tokens" or "regions" it has a [row, width] for
     each example: its tokens from position 0 on, or its regions. The examples bring the labels,

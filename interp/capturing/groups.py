@@ -20,7 +20,11 @@ def group_of(prompt: Prompt, messages: list[Message] | None = None) -> str:
         return prompt.example.group
     if prompt.pictures:
         return pixels_hash(prompt)[:16]
-    return digest(messages or stored_messages(prompt))[:16]
+    return text_group(messages or stored_messages(prompt))
+
+
+def text_group(messages: list[Message]) -> str:
+    return digest(messages)[:16]
 
 
 def pixels_hash(prompt: Prompt) -> str:
@@ -35,8 +39,12 @@ def stored_messages(prompt: Prompt, turns: Sequence[Turn] | None = None) -> list
     example = prompt.example
     if example.token_ids is not None:
         return [Message(role="user", content=prompt.text)]
+    return text_messages(turns or example.turns)
+
+
+def text_messages(turns: Sequence[Turn]) -> list[Message]:
     messages: list[Message] = []
-    for turn in turns or example.turns:
+    for turn in turns:
         content = ""
         for part in turn["content"]:
             if part["type"] == "text":

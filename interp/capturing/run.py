@@ -84,9 +84,9 @@ def capture(
     Anything that would replace stored rows is refused unless `overwrite` is set, which still keeps
     whatever is unchanged, and deletes the rest only once the new cache is complete.
 
-    `workers` spreads the run over Ray. `shard=(i, n)` computes part i of n, counted from 0, and
-    raises `PartDone` if other parts are still missing. `command` is what the cache records as its
-    origin, by default this call.
+    `workers` spreads the run over Ray, on this machine or at `ray_address`. `shard=(i, n)` computes
+    part i of n, counted from 0, and raises `PartDone` if other parts are still missing. `command`
+    is what the cache records as its origin, by default this call.
     """
     if shard and (not 0 <= shard[0] < shard[1] or overwrite or out is None):
         raise InputError("A shard is I/N with 0 <= I < N. It needs a folder, and cannot overwrite.")

@@ -71,6 +71,7 @@ class Survey:
         """How many tokens examples have among those that are chosen."""
         self.last_chosen: Counter[int] = Counter()
         """How many examples' chosen tokens end with each token id."""
+        self.data_names: dict[str | None, None] = {}
         self.n_without_reasoning = 0
         self.most_image_tokens = 0
         self.stacks = stacks
@@ -143,6 +144,7 @@ class Survey:
     def _count(self, request: Request) -> None:
         prompt = request.prompt
         self.first_prompt = self.first_prompt or prompt
+        self.data_names[prompt.example.data_name] = None
         self.n_chosen.add(len(request.positions))
         self.last_chosen[int(prompt.ids[request.positions[-1]])] += 1
         self.n_without_reasoning += bool(prompt.lost_reasoning)

@@ -140,8 +140,10 @@ class Update:
     def _info(self, contents: Contents, previous: Previous | None) -> Info:
         """A cache that keeps some of its rows keeps the provenance of its first run."""
         run = Run(command=self.command, interp=VERSION)
+        data = [name for name in self.survey.data_names if name]
         if previous and previous.shares_examples_with(self.survey.records):
             info = previous.manifest.info.copy()
+            info["data"] = data
             if loss(previous.records, self.survey.records):
                 info["runs"] = []  # a command may hold the prompt of an example that is removed
             if run not in info["runs"][-1:]:
@@ -159,6 +161,7 @@ class Update:
             device=str(model.device),
             versions={"interp": VERSION} | {name: version(name) for name in _LIBRARIES},
             runs=[run],
+            data=data,
         )
 
 

@@ -11,11 +11,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp import figures
-from interp.arguments import NAMES, TEXT, checked
+from interp.arguments import COUNT, NAMES, TEXT, checked
 from interp.cache.reading import Cache, Record
 from interp.errors import InputError, listed
 from interp.layers import PATTERN, Layer, Layers, Tap, choose_layers
 from interp.probing.fitting import fit_probes
+from interp.probing.result import Probes
 from interp.probing.verdict import MIN_GROUPS
 from interp.results.provenance import Provenance, cache_sources, subset_option
 from interp.results.result import Contents, Result
@@ -35,6 +36,18 @@ class AttentionHead(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class ByHead(Result):
+    """An analysis of each attention head. Probes and similarity have their usual columns.
+
+    Columns:
+        layer, head: The block and the head, from 0.
+        attention, low, high: The head's mean attention to the place, with a 95% interval.
+        expected: What the place would get if the head's attention were even.
+        excess, excess_low, excess_high: Attention minus `expected`, with its interval.
+        share, area_share: The place's part of the attention to the image, or for a span to all
+            tokens, and that part for a head that attends evenly.
+        n_examples, n_groups: How many take part.
+    """
+
     table: pd.DataFrame
     """The analysis' usual table, with a line for each `layer` and `head`."""
     ranked_by: str
@@ -47,26 +60,40 @@ class ByHead(Result):
     """By layer and head. Each takes that head's rows, and has a `direction`."""
     baseline: float | None = None
     """For probes. Colours run from it to a perfect score, so that noise does not fill the scale."""
+    defined_by: Sequence[object] = ()
 
     @property
     def best(self) -> pd.DataFrame:
+        """The lines of the ten highest heads."""
         return self.table.sort_values(self.ranked_by, ascending=False).head(_N_SHOWN)
 
-    @property
-    def figure(self) -> Figure:
+    @checked(n=COUNT)
+    def top_heads(self, n: int) -> list[tuple[int, int]]:
+        """The `n` highest, as (layer, head). Judge them on other examples than chose them."""
+        means = self.table.groupby(["layer", "head"])[self.ranked_by].mean()
+        return [(int(layer), int(head)) for layer, head in means.nlargest(n).index]
+
+    def contents(self) -> Contents:
+        best = self.best.filter(["layer", "head", *self.shown])
+        drawings = {"by-head": self._draw}
+        return Contents(
+            f"{self.legend}, by head",
+            self.notes,
+            {"best": best},
+            {"by-head": self.table},
+            drawings,
+            defined_by=self.defined_by,
+        )
+
+    def _draw(self) -> Figure:
+        if "expected" in self.table and len(self.table) <= _N_SHOWN:
+            return figures.chosen_heads(self.table, legend=self.legend)
         if self.baseline is None:
             return figures.by_head(self.table, self.ranked_by, legend=self.legend)
         legend = f"{self.legend}, from the best baseline up"
         figure = figures.by_head(self.table, self.ranked_by, legend=legend)
         figure.axes[0].images[0].set_clim(self.baseline, 1)
         return figure
-
-    def contents(self) -> Contents:
-        best = self.best.filter(["layer", "head", *self.shown])
-        drawings = {"by-head": lambda: self.figure}
-        return Contents(
-            f"{self.legend}, by head", self.notes, {"best": best}, {"by-head": self.table}, drawings
-        )
 
 
 class _HeadsAsLayers(Cache):
@@ -108,7 +135,7 @@ class _HeadsAsLayers(Cache):
 def probes_by_head(
     cache: Cache, target: str | Sequence[str], *, layers: Layers = None, **options: Any
 ) -> ByHead:
-    """`fit_probes`, with its options, on each head's output, and corrected for their number."""
+    """`fit_probes`, with its `options`, on each head's output, and corrected for their number."""
     if {"split", "beside"} & set(options):
         raise InputError(
             "probes_by_head takes no split or beside. A label named split is followed."
@@ -150,6 +177,7 @@ def probes_by_head(
             heads.heads[int(n)]: LinearHead(**vars(replace(p, source={})))
             for n, p in probes.heads.items()
         },
+        defined_by=[Probes],
         baseline=baseline if baseline < 1 else None,
     )
 
@@ -163,7 +191,7 @@ def similarity_by_head(
     layers: Layers = None,
     **options: Any,
 ) -> ByHead:
-    """`similarity_curves`, with its options, on each head's output.
+    """`similarity_curves`, with its `options`, on each head's output.
 
     Heads are ranked by the excess of one `measure`, which by default is the first of the gaps.
     """
@@ -195,4 +223,5 @@ def similarity_by_head(
         legend=f"{measure} beyond its null" if has_null else measure,
         notes=notes,
         provenance=Provenance("similarity-by-head", recorded, cache_sources([cache])),
+        defined_by=[similarity_curves],
     )

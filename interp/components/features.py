@@ -38,6 +38,15 @@ _N_EXAMPLES = 5
 
 @dataclass(frozen=True, repr=False)
 class Features(Result):
+    """The features of a sparse autoencoder that tell a label best.
+
+    Columns:
+        feature, class: The feature's number, and the class that it was chosen for.
+        active: The share of tokens on which it is above 0.
+        auroc, low, high, correlation: How well it tells the label, on held-out groups.
+        highest_at: The token on which it is highest, in its context.
+    """
+
     table: pd.DataFrame
     """A line for each chosen feature: how often it is `active`, and how well it tells the label."""
     examples: pd.DataFrame
@@ -49,10 +58,6 @@ class Features(Result):
     notes: list[str]
     provenance: Provenance
 
-    @property
-    def figure(self) -> Figure:
-        return figures.features(self.table, self.examples)
-
     def contents(self) -> Contents:
         highest = self.examples.drop_duplicates("feature").set_index("feature")["text"]
         shown = self.table.assign(highest_at=self.table["feature"].map(highest))
@@ -62,8 +67,11 @@ class Features(Result):
             self.notes,
             {"features": shown},
             long_tables,
-            {"features": lambda: self.figure},
+            {"features": self._draw},
         )
+
+    def _draw(self) -> Figure:
+        return figures.features(self.table, self.examples)
 
 
 @checked(sae=SAE)
@@ -78,9 +86,10 @@ def features(
 ) -> Features:
     """The `top` features for each class of a label, or for a number, or else the most active.
 
-    Tokens are encoded one by one, and only then pooled: onto regions for a label of regions, and
-    by their mean for a label of examples. Features are chosen by their correlation with the label
-    on half of the groups, and scored on the other half. Position 0 takes no part.
+    `sae` is a sparse autoencoder, with `encode` and `decode`. Tokens are encoded one by one, and
+    only then pooled: onto regions for a label of regions, and by their mean for a label of
+    examples. Features are chosen by their correlation with the label on half of the groups, and
+    scored on the other half. Position 0 takes no part.
     """
     if cache.settings["pool"] not in (None, "last"):
         raise InputError(

@@ -1,6 +1,6 @@
 """Which heads attend to a region or a span, beside what its size alone would give it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.arguments import REGIONS, checked
+from interp.arguments import HEAD_PAIRS, REGIONS, checked
 from interp.cache.patterns import StoredPatterns
 from interp.cache.reading import Cache, Record
 from interp.components.by_head import ByHead
@@ -31,17 +31,22 @@ class _Place(NamedTuple):
     is_in_image: bool
 
 
-@checked(on=REGIONS)
-def rank_heads(cache: Cache, on: Regions, *, layers: Layers = None) -> ByHead:
+@checked(on=REGIONS, only=HEAD_PAIRS)
+def rank_heads(
+    cache: Cache,
+    on: Regions,
+    *,
+    layers: Layers = None,
+    only: Sequence[tuple[int, int]] | None = None,
+) -> ByHead:
     """Each head's mean attention from the stored tokens to a span, to regions, or to the "image".
 
-    Regions are given by number or by label, as in "bus". Examples that lack the place take no part.
-    `expected` is what the place would get if the head's attention to the image, or for a span to
-    all tokens, were even. `excess` is the rest. `share` of that attention stands beside
-    `area_share`.
+    `on` is a span's name, "image", or regions by number or by label, as in "bus". Examples that
+    lack the place take no part. `only` names the (layer, head) pairs to measure, such as the
+    `top_heads` of other examples.
     """
     cache = cache.at(PATTERN)
-    chosen = choose_layers(layers, cache.layers)
+    chosen = choose_layers([layer for layer, _ in only] if only else layers, cache.layers)
     are_means = cache.settings["pool"] not in (None, "last")
     places = ((r.id, _place(r, cache.patterns(r.id), on, are_means)) for r in cache.examples)
     weights = {id: place for id, place in places if place}
@@ -67,22 +72,32 @@ def rank_heads(cache: Cache, on: Regions, *, layers: Layers = None) -> ByHead:
             )
         )
     table = pd.concat(tables, ignore_index=True)
+    if only:
+        by_head = table.set_index(["layer", "head"])
+        pairs = [*dict.fromkeys(map(tuple, only))]
+        if lacking := [pair for pair in pairs if pair not in by_head.index]:
+            raise InputError(f"only names the head {lacking[0]}, which this model lacks.")
+        table = by_head.loc[pairs].reset_index()
     table = table.assign(n_examples=len(cache), n_groups=group.max() + 1)
     whole = "the image" if any(place.is_in_image for place in weights.values()) else "all tokens"
-    note = (
-        f"Attention to {on!r} in {len(cache):,} examples. share is its part of a head's attention "
-        f"to {whole}, and area_share is that part for a head that attends evenly: "
-        f"{table['area_share'].mean():.1%}. expected is the attention that this would give it. "
-        "Where excess_low is above 0, the head gives it more. Intervals are 95% over groups, and "
-        "each holds on its own."
+    top = table.loc[table["attention"].idxmax()]
+    finding = (
+        f"Of {len(table):,} heads, {top.layer:.0f}.{top['head']:.0f} attends most to {on!r} in "
+        f"{len(cache):,} examples: {top.attention:.3f} ({top.low:.3f} to {top.high:.3f}). That is "
+        f"{top.share:.1%} of its attention to {whole}, where an even head would give "
+        f"{top.area_share:.1%}."
     )
-    options = {"on": on, "layers": chosen, "examples": subset_option(cache)}
+    note = (
+        "Where excess_low is above 0, a head gives it more than its size would. Intervals are 95% "
+        "over groups, and each holds on its own."
+    )
+    options = {"only": only, "on": on, "layers": chosen, "examples": subset_option(cache)}
     return ByHead(
         table,
         ranked_by="attention",
         shown=["attention", "low", "high", "expected", "excess_low", "share", "area_share"],
         legend=f"Attention to {on}",
-        notes=[note],
+        notes=[finding, note],
         provenance=Provenance("attention", options, cache_sources([cache])),
     )
 

@@ -30,6 +30,7 @@ _OPTIONAL_FIELDS: dict[str, _Check] = {
     "bos": values.as_switch,
     "date": values.as_date,
     "token_ids": values.as_token_ids,
+    "data_name": values.as_text,
     "origin": values.as_text,
 }
 _OTHER_FIELDS: dict[str, _Check] = {
@@ -97,6 +98,8 @@ class Example:
     """Set by `generate`, and replayed token for token by `capture`."""
     labels_as_typed: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Cells of a CSV file, such as "2.50", whose labels are numbers. Answers are scored so."""
+    data_name: str | None = field(default=None, repr=False)
+    """What figures and reports call its data set. By default the file that it was read from."""
     origin: str | None = field(default=None, repr=False)
     """The file and row that it was read from, for error messages."""
 

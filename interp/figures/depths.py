@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from interp.arguments import TABLE, TEXT, checked, dict_of, list_of
 from interp.errors import InputError
+from interp.figures.annotations import name_subject, record_curve, set_caption, subject_of
 from interp.figures.style import COLOURS, one_panel, styled
 
 _CURVES = dict_of(list_of(TABLE, "a list of tables"), "a dict with a list of tables for each model")
@@ -17,10 +18,11 @@ _CURVES = dict_of(list_of(TABLE, "a list of tables"), "a dict with a list of tab
 @styled
 @checked(stacks=_CURVES, legend=TEXT)
 def by_depth(stacks: Mapping[str, Sequence[pd.DataFrame]], *, legend: str) -> Figure:
-    """For each model the curves of its stacks in order, as in {"VLM": [tower, decoder]}.
+    """For each model the curves of its `stacks` in order, as in {"VLM": [tower, decoder]}.
 
     A curve is a probe's, or the lines of one measure of similarity. Depth counts the blocks that
     have run, so a curve that another follows has to reach its last layer. "final" is left out.
+    `legend` names the vertical axis.
     """
     figure, axes = one_panel((5.6, 3.2))
     for (name, curves), colour in zip(stacks.items(), cycle(COLOURS), strict=False):
@@ -32,6 +34,8 @@ def by_depth(stacks: Mapping[str, Sequence[pd.DataFrame]], *, legend: str) -> Fi
             label = "" if number else f" {name}"
             axes.plot(depth, values, "o-", markersize=3, color=colour, label=label)
             axes.fill_between(depth, curve["low"], curve["high"], color=colour, alpha=0.18, lw=0)
+            part = f"{name}, decoder" if number else name
+            record_curve(axes, part, depth, values, curve["low"], curve["high"])
             if number:
                 axes.axvline(
                     n_before, color=colour, linestyle=":", lw=1, label=" its decoder begins"
@@ -39,7 +43,9 @@ def by_depth(stacks: Mapping[str, Sequence[pd.DataFrame]], *, legend: str) -> Fi
             n_before = depth.max()
     axes.set(xlabel="Blocks that have run", ylabel=legend)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.legend(loc="outside right center")
+    figure.legend(loc="outside upper center", ncols=2)
+    set_caption(figure, f"{legend}, by depth in each model. Bands are 95% intervals over groups.")
+    name_subject(figure, subject_of(curve for curves in stacks.values() for curve in curves))
     return figure
 
 

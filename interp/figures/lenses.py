@@ -7,11 +7,13 @@ from matplotlib.figure import Figure
 from interp.arguments import TABLE, checked
 from interp.cache.tables import BOX
 from interp.examples import Example
+from interp.figures.annotations import record_curve, set_caption
 from interp.figures.maps import five_layers, matrices
 from interp.figures.pictures import Shapes, region_maps
 from interp.figures.style import COLOURS, panels, styled
 from interp.geometry import as_regions, bounding_boxes
 from interp.images import open_image
+from interp.layers import Layer
 
 _MAX_WORDS_ON_PICTURES = 3
 _MAX_WRITTEN = 100
@@ -25,6 +27,17 @@ def lens(table: pd.DataFrame, example: Example) -> Figure:
     place = "region" if "region" in table else "position"
     if "word" not in table:
         table = table[table["rank"] == 1]
+    figure = _by_kind_of_place(table, example, place)
+    shown = "each word's first token" if "word" in table else "the likeliest token"
+    set_caption(
+        figure,
+        f"The logit lens: the probability of {shown}, if the model's output head is applied to an "
+        "earlier layer. The head was not trained for those layers.",
+    )
+    return figure
+
+
+def _by_kind_of_place(table: pd.DataFrame, example: Example, place: str) -> Figure:
     if example.images and place == "region":
         assert example.regions is not None
         table = table[
@@ -46,11 +59,8 @@ def _over_picture(table: pd.DataFrame, example: Example, shapes: Shapes) -> Figu
     layers = five_layers(table["layer"].unique().tolist())
     if "word" in table:
         by_word = list(table.groupby("token", sort=False))[:_MAX_WORDS_ON_PICTURES]
-        rows = [
-            {f"{token!r}, layer {k}": lines["probability"][lines["layer"] == k] for k in layers}
-            for token, lines in by_word
-        ]
-        return region_maps(image, shapes, rows, legend="Probability")
+        rows = [_relative(str(token), lines, layers) for token, lines in by_word]
+        return region_maps(image, shapes, rows, legend="Share of the highest")
     by_layer = {f"Layer {k}": table[table["layer"] == k] for k in layers[len(layers) // 2 :]}
     probabilities = {title: lines["probability"] for title, lines in by_layer.items()}
     figure = region_maps(
@@ -63,6 +73,15 @@ def _over_picture(table: pd.DataFrame, example: Example, shapes: Shapes) -> Figu
             token = repr(lines["token"].iloc[index])[1:-1].strip()[:8]
             axes.text(x, y, token, color="white", size=6, ha="center", va="center")
     return figure
+
+
+def _relative(token: str, lines: pd.DataFrame, layers: list[Layer]) -> dict[str, pd.Series]:
+    """Early layers give any word a tiny probability, so each panel has a scale of its own."""
+    by_layer = {k: lines["probability"][lines["layer"] == k] for k in layers}
+    return {
+        f"{token!r}, layer {k}\nhighest: {p.max():.2g}": p / max(p.max(), 1e-45)
+        for k, p in by_layer.items()
+    }
 
 
 def _curves(table: pd.DataFrame) -> Figure:
@@ -80,6 +99,8 @@ def _curves(table: pd.DataFrame) -> Figure:
                 color=colour,
                 label=label,
             )
+            if "final" not in set(curve["layer"]):
+                record_curve(axes, repr(token), curve["layer"], curve[column])
     left.set(xlabel="Layer", ylabel="Probability")
     right.set(xlabel="Layer", ylabel="Rank", yscale="log")
     right.invert_yaxis()

@@ -16,6 +16,7 @@ from torch import Tensor
 from interp.arguments import ARRAY, INDEX, checked, of_class
 from interp.cache.reading import Cache
 from interp.cache.regions import region_similarity
+from interp.figures.annotations import name_subject, set_caption
 from interp.figures.maps import five_layers, set_colour_scale
 from interp.figures.style import ORANGE, SKY_BLUE, VERMILION, one_panel, panels, styled
 from interp.layers import Layer
@@ -31,7 +32,7 @@ _OPACITY = 0.68
 @styled
 @checked(region=INDEX)
 def heatmaps(cache: Cache, id: str, region: int, layers: Sequence[Layer] | None = None) -> Figure:
-    """One region's similarity to all others on its image, at five layers from first to last."""
+    """One `region`'s similarity to all others on its image, by default at five layers."""
     image_of_region = cache.select([id]).table(pool="regions")["image"].to_numpy()
     image_index = image_of_region[region]
     on_image = image_of_region == image_index
@@ -53,13 +54,17 @@ def heatmaps(cache: Cache, id: str, region: int, layers: Sequence[Layer] | None 
     if len(image["tiles"]) > 1:
         title += "; dashed lines are tile seams"
     figure.suptitle(title)
+    set_caption(
+        figure, f"The cosine similarity of every region to the outlined one, in the example {id}."
+    )
+    name_subject(figure, cache.select([id]).subject)
     return figure
 
 
 @styled
 @checked(image=of_class("Image", "a PIL image"), token_boxes=ARRAY, region_boxes=ARRAY)
 def token_grid(image: Image.Image, token_boxes: _Boxes, region_boxes: _Boxes = ()) -> Figure:
-    """Visual tokens over the image in blue, and regions in orange."""
+    """`token_boxes` over an `image` in blue, and `region_boxes` in orange."""
     figure, axes = one_panel((5, 5.6))
     show_image(axes, image)
     _outline(axes, region_boxes, ORANGE, width=0.7)

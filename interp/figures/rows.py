@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from interp.arguments import NUMBER, TABLE, TEXT, checked, list_of
 from interp.cache.raw_features import has_images, row_boxes
 from interp.cache.reading import Cache
+from interp.figures.annotations import set_caption
 from interp.figures.style import COLOURS, VERMILION, one_panel, panels, styled
 
 _MAX_POINTS = 20_000
@@ -22,7 +23,10 @@ _MAX_FEATURES = 40
 def components(
     table: pd.DataFrame, explained: Sequence[float], *, label: str | None = None, title: str = ""
 ) -> Figure:
-    """From the table of `pca`: the first two components, coloured by a column."""
+    """From the table of `pca`: the first two components, coloured by the column `label`.
+
+    `explained` has each component's share of the variance.
+    """
     shown = table.sample(min(len(table), _MAX_POINTS), random_state=0)
     if "pc2" not in shown:
         shown = shown.assign(pc2=np.random.default_rng(0).random(len(shown)))
@@ -44,6 +48,7 @@ def components(
             figure.legend(title=label, loc="outside right center", markerscale=(30 / size) ** 0.5)
     x, y, *_ = [*(f"Component {n} ({s:.1%})" for n, s in enumerate(explained, 1)), "Random jitter"]
     axes.set(xlabel=x, ylabel=y, title=title)
+    set_caption(figure, "Each point is a row, along the two directions in which rows vary most.")
     return figure
 
 
@@ -58,12 +63,14 @@ def ranked(table: pd.DataFrame, cache: Cache) -> Figure:
             for axes, index in zip(all_axes, rows.index, strict=True):
                 _show_row(axes, cache, rows.loc[[index]])
             all_axes[0].set_ylabel(end)
+        set_caption(figure, "The pictures that lie furthest along the direction, and against it.")
         return figure
     ordered = table.sort_values("z")
     figure, axes = one_panel((7, 0.22 * len(table) + 0.6))
     colours = np.where(ordered["end"] == "highest", COLOURS[0], VERMILION)
     axes.barh(range(len(ordered)), ordered["z"], color=colours, tick_label=ordered["text"])
     axes.set(xlabel="Standard deviations along the direction", ylim=(-0.6, len(ordered) - 0.4))
+    set_caption(figure, "The texts that lie furthest along the direction, and against it.")
     return figure
 
 
@@ -101,4 +108,5 @@ def features(table: pd.DataFrame, examples: pd.DataFrame) -> Figure:
         xlabel=legends.get(column, "Share of tokens where it is active"),
         ylim=(len(table) - 0.4, -0.6),
     )
+    set_caption(figure, "Each feature by its number, beside the text on which it is highest.")
     return figure

@@ -19,13 +19,14 @@ ORANGE = "#E69F00"
 SKY_BLUE = "#56B4E9"
 COLOURS = ["#0072B2", VERMILION, "#009E73", "#CC79A7", ORANGE, SKY_BLUE, "#000000", "#999999"]
 """Okabe and Ito's palette, which colour-blind readers can tell apart."""
-_STYLE: "dict[RcKeyType, int]" = {
+_STYLE: "dict[RcKeyType, object]" = {
     "text.parse_math": False,  # users' labels stay text
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
     "pdf.fonttype": 42,
+    "savefig.bbox": "standard",  # cropping would move the points that a report marks
 }
 _Options = ParamSpec("_Options")
 
@@ -64,7 +65,7 @@ def panels(
 ) -> tuple[Figure, Shaped[np.ndarray, "row column"]]:
     """A figure and its grid of Axes. `size` is the width and height of one panel, in inches."""
     width, height = size
-    figure = blank_figure((width * n_columns + 1.4, height * n_rows + 0.4))
+    figure = blank_figure((width * n_columns + 1.4, height * n_rows + 0.6))
     return figure, figure.subplots(n_rows, n_columns, squeeze=False, sharey=sharey)
 
 

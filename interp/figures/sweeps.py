@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from interp.arguments import TABLE, TEXT, checked
 from interp.errors import InputError, listed
 from interp.examples import Example
+from interp.figures.annotations import name_subject, record_curve, set_caption, subject_of
 from interp.figures.maps import five_layers, matrices
 from interp.figures.pictures import region_maps
 from interp.figures.style import COLOURS, one_panel, styled
@@ -29,7 +30,11 @@ _N_NAMED_NEURONS = 3
 def effects(
     table: pd.DataFrame, example: Example, column: str = "effect", *, title: str = ""
 ) -> Figure:
-    """By layer and head, over the picture for regions, as curves for a few places, or a matrix."""
+    """One `column` of a sweep's table, beside its control.
+
+    It is drawn by layer and head, over the example's picture for regions, as curves for a few
+    places, or else as a matrix.
+    """
     if column not in table:
         raise InputError(f"The table has no column {column!r}. It has {listed(table.columns)}.")
     columns = [column, "control"] if column == "effect" and "control" in table else [column]
@@ -48,6 +53,11 @@ def effects(
         figure = matrices(by_column, x="Place", y="Layer", legend=legend, signed=legend != _KL)
     line_length = round(11 * figure.get_figwidth())
     figure.suptitle(textwrap.fill(title or f"Edits to {example.id}", line_length), fontsize=9)
+    caption = f"{legend} when one place is edited at one layer, as a mean over the examples."
+    if len(columns) > 1:
+        caption += " The control is the same edit on as many tokens elsewhere."
+    set_caption(figure, caption)
+    name_subject(figure, subject_of([table]))
     return figure
 
 
@@ -119,10 +129,10 @@ def _curves(table: pd.DataFrame, columns: Sequence[str], legend: str) -> Figure:
             label = f" {place}{'' if name == columns[0] else ', control'}"
             axes.plot(curve["layer"], curve[name], dashes, markersize=3, color=colour, label=label)
             ends = ["low", "high"] if name == "effect" else [f"{name}_low", f"{name}_high"]
-            if set(ends) <= set(curve):
-                axes.fill_between(
-                    curve["layer"], *(curve[end] for end in ends), color=colour, alpha=0.15, lw=0
-                )
+            interval = [curve[end] for end in ends if end in curve]
+            record_curve(axes, label.strip(), curve["layer"], curve[name], *interval)
+            if interval:
+                axes.fill_between(curve["layer"], *interval, color=colour, alpha=0.15, lw=0)
     axes.set(xlabel="Layer", ylabel=legend)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside right center")

@@ -1,8 +1,9 @@
 """A value on each of an example's tokens, over its pictures and over its text."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
@@ -10,14 +11,14 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from interp.arguments import ARRAY, INDEX, TEXT, WHOLE, checked
+from interp.arguments import ARRAY, INDEX, NUMBER, TEXT, WHOLE, checked, list_of
 from interp.cache.reading import Cache
-from interp.cache.tables import BOX, tile_tokens
+from interp.cache.tables import BOX, thumbnails_onto_tiles, tile_tokens
 from interp.errors import InputError
+from interp.figures.annotations import name_subject, set_caption
 from interp.figures.maps import set_colour_scale
 from interp.figures.pictures import paint
 from interp.figures.style import blank_figure, styled
-from interp.geometry import overlaps
 from interp.layers import Layer
 
 _LINE_CHARACTERS = 84
@@ -31,17 +32,16 @@ _WIDTH_INCHES = 6.6
 def attention(
     cache: Cache, id: str, layer: Layer, head: int | None = None, *, token: int = -1
 ) -> Figure:
-    """Where one of an example's stored tokens attends: in one head, or as the mean of all."""
+    """Where one stored `token` of an example attends: in one `head`, or as the mean of all."""
     pattern = cache.attention(id, layer)
     n_tokens, n_heads, _ = pattern.shape
     if not -n_tokens <= token < n_tokens or (head or 0) >= n_heads:
         raise InputError(
             f"Choose token and head among the {n_tokens} stored tokens and {n_heads} heads."
         )
-    weights = (pattern[token].mean(0) if head is None else pattern[token, head]).numpy().copy()
     keys = cache.keys(id)
-    for _, of_image in keys[keys["x0"].notna()].groupby("image"):
-        _move_thumbnail_onto_tiles(of_image, weights)
+    of_head = pattern[token].mean(0) if head is None else pattern[token, head]
+    weights = thumbnails_onto_tiles(keys, of_head.numpy())
     name = f"layer {layer}, all heads" if head is None else f"head {layer}.{head}"
     title = f"{id}: attention in {name}. The first token gets {weights[0]:.2f}"
     if keys["x0"].notna().any():
@@ -50,9 +50,14 @@ def attention(
 
 
 @styled
-@checked(values=ARRAY, legend=TEXT)
-def token_values(cache: Cache, id: str, values: ArrayLike, *, legend: str) -> Figure:
-    """A number for each of an example's stored tokens."""
+@checked(values=ARRAY, legend=TEXT, limits=list_of(NUMBER, "(lowest, highest)", n=2))
+def token_values(
+    cache: Cache, id: str, values: ArrayLike, *, legend: str, limits: Sequence[float] | None = None
+) -> Figure:
+    """`values`, one for each of an example's stored tokens, over its pictures and its text.
+
+    `limits` are the ends of the colour scale, by default those of the values.
+    """
     tokens = cache.select([id]).table()
     numbers = np.asarray(values, float).ravel()
     if cache.settings["pool"] or len(numbers) != len(tokens):
@@ -60,15 +65,7 @@ def token_values(cache: Cache, id: str, values: ArrayLike, *, legend: str) -> Fi
             f"values must be one number for each of the {len(tokens)} rows, in a cache with no "
             "pool."
         )
-    return _draw(cache, id, tokens, numbers, legend, id)
-
-
-def _move_thumbnail_onto_tiles(tokens: pd.DataFrame, weights: Float[np.ndarray, " key"]) -> None:
-    tiles, coarse = (tokens[tokens["thumbnail"] == kind] for kind in (False, True))
-    if len(coarse):
-        areas = overlaps(*(torch.tensor(rows[BOX].to_numpy()) for rows in (coarse, tiles))).numpy()
-        weights[tiles.index] += weights[coarse.index] @ (areas / areas.sum(1, keepdims=True))
-        weights[coarse.index] = 0
+    return _draw(cache, id, tokens, numbers, legend, f"Example {id}", limits)
 
 
 def _draw(
@@ -78,6 +75,7 @@ def _draw(
     values: Float[np.ndarray, " token"],
     legend: str,
     title: str,
+    limits: Sequence[float] | None = None,
 ) -> Figure:
     """Pictures and text have a scale each. The first token, being unlike the rest, sets neither."""
     tokens = tokens.assign(value=values)
@@ -85,7 +83,7 @@ def _draw(
     text = tokens[tokens["x0"].isna()]
     lines = _lines(text)
     heights = [3.4] * bool(by_image) + [_LINE_INCHES * len(lines) + 0.75] * bool(lines)
-    figure = blank_figure((_WIDTH_INCHES, sum(heights) + 0.3))
+    figure = blank_figure((_WIDTH_INCHES, sum(heights) + 0.5))
     parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).ravel()
     if by_image:
         all_axes = parts[0].subplots(1, len(by_image), squeeze=False).ravel()
@@ -93,17 +91,19 @@ def _draw(
         for axes, (image, rows) in zip(all_axes, by_image, strict=True):
             size = cache.example(id).images[image]["size"]
             painted = paint(axes, cache.image(id, image), rows[BOX].to_numpy(), rows["value"], size)
-            set_colour_scale(painted, on_images, signed=False)
+            set_colour_scale(painted, np.asarray(limits or on_images), signed=False)
         parts[0].colorbar(painted, ax=all_axes, label=legend, shrink=0.85)
     if lines:
         typical = text["value"][text["position"] > 0] if len(text) > 1 else text["value"]
-        scale = ScalarMappable(Normalize(typical.min(), typical.max()), "Oranges")
+        scale = ScalarMappable(Normalize(*limits or (typical.min(), typical.max())), "Oranges")
         axes = parts[-1].subplots()
         _write(axes, lines, scale)
         parts[-1].colorbar(
             scale, ax=axes, label=legend, location="bottom", aspect=50, fraction=0.2 / heights[-1]
         )
     figure.suptitle(title, fontsize=9)
+    set_caption(figure, f"{legend}, on each token of the example {id}.")
+    name_subject(figure, cache.select([id]).subject)
     return figure
 
 

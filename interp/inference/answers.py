@@ -39,15 +39,19 @@ def answer_logprobs(
     """A line for each answer to each example, with the summed log-probability of its tokens.
 
     `answers` is a list for all examples, in which "{name}" stands for a label, or the name of a
-    label that holds each example's own. The columns are `id`, `group`, `answer`, `logprob`,
-    `share` (of the probability of that example's answers), `tokens` and `token_ids`.
-
-    `right` names a label with the right answer's text, number or letter. That adds
-    the column `right`, and `.attrs["accuracy"]`: its `value`, `low` and `high`.
+    label that holds each example's own. `right` names a label with the right answer's text, number
+    or letter. That adds `.attrs["accuracy"]`, with its `value`, `low` and `high`.
 
     An answer that starts with a space, or is given as token ids, is taken as it is. Otherwise the
     answers have a space before them if the unedited model finds them likelier so. Edits on the
     tokens "all" or "response" also act on the answers.
+
+    Columns:
+        id, group, answer: The example, and one of its answers.
+        logprob: The log-probability of all the answer's tokens, in nats.
+        share: Its share of the probability of that example's answers.
+        tokens, token_ids: The tokens that were scored.
+        right: Whether it is a right answer, if that is known.
     """
     given = read_examples(examples, label_columns=labels_in(answers))
     encoder = Encoder(model)

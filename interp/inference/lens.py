@@ -20,11 +20,13 @@ from interp.errors import about
 from interp.examples import Example
 from interp.inference.choices import Answer
 from interp.inference.spellings import check_open, first_token_spellings
+from interp.inference.views import lens_example
 from interp.layers import Layers, Regions, Tap, Tokens, choose_layers, stored_tokens
 from interp.models.model import Model
 from interp.results.model_sources import examples_source, model_options, model_source
 from interp.results.provenance import Provenance
 from interp.results.result import Contents, Result
+from interp.results.views import Shown
 from interp.rows.regions import region_numbers
 from interp.tracing.requests import make_requests
 from interp.tracing.run import Runner
@@ -48,11 +50,17 @@ def logit_lens(
     top: int = 5,
     words: str | Sequence[Answer] | None = None,
 ) -> pd.DataFrame:
-    """The likeliest tokens when a layer goes straight through the final norm and the head.
+    """The `top` tokens when a layer goes straight through the final norm and the head.
 
     It has a line for each layer, rank and position, or with `regions` area-weighted region: those
     that are named, or with True all. With `words`, it follows the first token of each instead. That
     has a space before it or none, whichever gets more probability over all the lines.
+
+    Columns:
+        layer, position, region: Where the stream is read.
+        word: With `words`, the one that is followed.
+        rank, token, probability: A token of the vocabulary, and its rank from 1.
+        image, thumbnail, x0, y0, x1, y1: Where a visual token lies.
     """
     taps = [Tap("residual", k) for k in choose_layers(layers, model.architecture.layers())]
     encoder = Encoder(model)
@@ -123,11 +131,14 @@ def _in_likelier_spellings(
 
 @dataclass(frozen=True, repr=False)
 class Lens(Result):
+    """The logit lens on one example. Its table is that of `logit_lens`."""
+
     table: pd.DataFrame
     """That of `logit_lens`."""
     title: str
     note: str
     example: Example
+    shown: Shown
     provenance: Provenance
 
     @property
@@ -142,15 +153,20 @@ class Lens(Result):
         quoted = best.assign(token=best["token"].map(repr))
         return quoted.pivot_table("token", place, "layer", "first", sort=False).reset_index()
 
-    @property
-    def figure(self) -> "Figure":
-        return figures.lens(self.table, self.example)
-
     def contents(self) -> Contents:
-        drawings = {"lens": lambda: self.figure}
+        drawings = {"lens": self._draw}
         return Contents(
-            self.title, [self.note], {"likeliest": self.likeliest}, {"lens": self.table}, drawings
+            self.title,
+            [self.note],
+            {"likeliest": self.likeliest},
+            {"lens": self.table},
+            drawings,
+            examples=[self.shown],
+            defined_by=[logit_lens],
         )
+
+    def _draw(self) -> "Figure":
+        return figures.lens(self.table, self.example)
 
 
 @checked(**_RULES)
@@ -164,7 +180,10 @@ def lens_analysis(
     top: int = 5,
     words: str | Sequence[Answer] | None = None,
 ) -> Lens:
-    """`logit_lens` as a result, which prints a summary, draws itself and can be saved."""
+    """`logit_lens` as a result, which prints a summary, draws itself and can be saved.
+
+    `top` and `words` are as there.
+    """
     chosen = choose_layers(layers, model.architecture.layers())
     table = logit_lens(
         model, example, tokens=tokens, regions=regions, layers=chosen, top=top, words=words
@@ -176,12 +195,31 @@ def lens_analysis(
         "top": top,
         "words": words,
     }
-    sources = [model_source(model), examples_source([Encoder(model).encode(example)])]
-    shown = "The rank of each word's first token" if words else "The likeliest token"
+    encoder = Encoder(model)
+    prompt = encoder.encode(example)
+    sources = [model_source(model), examples_source([prompt])]
     return Lens(
         table,
-        title=f"Lens: {model.name}",
-        note=f"{shown} by layer in {example.id}.",
+        title="Logit lens",
+        note=_finding(table, example),
         example=example,
+        shown=lens_example(encoder, prompt, table),
         provenance=Provenance("lens", {**options, **model_options(model)}, sources),
     )
+
+
+def _finding(table: pd.DataFrame, example: Example) -> str:
+    place = "region" if "region" in table else "position"
+    if "word" not in table:
+        last = table[(table["rank"] == 1) & (table[place] == table[place].iloc[-1])]
+        settled = last[::-1][(last["token"] == last["token"].iloc[-1])[::-1].cummin()].iloc[-1]
+        return (
+            f"The likeliest token by layer in {example.id}. At {place} {settled[place]} it is "
+            f"{settled['token']!r} from layer {settled['layer']} on."
+        )
+    best = table.loc[table.groupby("token", sort=False)["rank"].idxmin()]
+    ranks = (
+        f"{line['token']!r} at best {line['rank']:,} (layer {line['layer']}, {place} {line[place]})"
+        for _, line in best.iterrows()
+    )
+    return f"The rank of each word's first token by layer in {example.id}: {'; '.join(ranks)}."

@@ -54,7 +54,12 @@ class _Undecided:
 
 
 class Predictor:
-    """Call it with one example or many. Each leaves its batch at the head that accepts it."""
+    """Runs a gate, `policy`: each example stops at the first head that is sure of it.
+
+    With `keep_warm` it reuses the KV cache of the prefix that all its examples share. It renders
+    strings as the training examples were rendered, with any system prompt, tools and prefill that
+    they all had. It refuses other weights, dtype, preprocessing or rendering.
+    """
 
     @checked(policy=of_class("EarlyExit", "an EarlyExit, from certify_gate"), keep_warm=SWITCH)
     def __init__(self, model: Model, policy: EarlyExit, *, keep_warm: bool = True) -> None:
@@ -79,7 +84,12 @@ class Predictor:
 
     @checked()
     def __call__(self, examples: Inputs) -> pd.DataFrame:
-        """A line for each example: id, prediction, confidence, exit layer, blocks that ran."""
+        """A line for each example.
+
+        Columns:
+            id, prediction, confidence: The example, its class, and the head's probability of that.
+            layer, blocks: Where it left, and the list of blocks that ran for it.
+        """
         if self._count_writes() != self._n_writes:
             raise InputError("The model's weights have changed since this Predictor was made.")
         given = self._as_in_training([examples] if isinstance(examples, str) else examples)

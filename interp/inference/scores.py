@@ -13,17 +13,19 @@ from interp.cache.score_labels import by_example
 from interp.edits import Edits, describe_edits
 from interp.encoding.encoder import Encoder
 from interp.errors import InputError
-from interp.inference.accuracy import accuracy_table
-from interp.inference.answers import answers_table
+from interp.inference.accuracy import accuracy_note, accuracy_table
+from interp.inference.answers import answer_logprobs, answers_table
 from interp.inference.choices import Answers, labels_in
 from interp.inference.spellings import make_questions
-from interp.inference.tokens import predicting_requests, tokens_table
+from interp.inference.tokens import predicting_requests, token_logprobs, tokens_table
+from interp.inference.views import scored_examples
 from interp.inputs import Inputs, read_examples
 from interp.layers import Tokens, stored_tokens
 from interp.models.model import Model
 from interp.results.model_sources import examples_source, model_options, model_source
 from interp.results.provenance import Provenance
 from interp.results.result import Contents, Result
+from interp.results.views import Shown
 from interp.text import Json
 from probes.intervals import group_mean, interval
 
@@ -32,10 +34,21 @@ _N_SHOWN = 8
 
 @dataclass(frozen=True, repr=False)
 class Scores(Result):
+    """The table of `answer_logprobs` or of `token_logprobs`, with a summary.
+
+    Columns:
+        ranked_by, accuracy: What picks an example's answer, and how often that is right.
+        low, high: A 95% interval over groups.
+        chance, constant: The accuracy of guessing, and of always picking the same place.
+        score, mean: A column of the table, and its mean.
+        n_examples, n_tokens, n_groups: How many were scored.
+    """
+
     table: pd.DataFrame
     """That of `answer_logprobs`, or of `token_logprobs`."""
     title: str
     provenance: Provenance
+    shown: Sequence[Shown] = ()
 
     @property
     def by_example(self) -> pd.DataFrame:
@@ -62,6 +75,17 @@ class Scores(Result):
             self.table.attrs.get("note", "").splitlines() or ["Scores are in nats."],
             tables={"summary": self.summary, "first": first_lines},
             long_tables={"scores": self.table, "examples": self.by_example},
+            findings=[self._finding()],
+            examples=self.shown,
+            defined_by=[answer_logprobs, token_logprobs, Scores],
+        )
+
+    def _finding(self) -> str:
+        if "right" in self.table:
+            return accuracy_note(self.summary)
+        line = self.summary.iloc[0]
+        return (
+            f"The mean {line['score']} is {line['mean']:.3f} ({line.low:.3f} to {line.high:.3f})."
         )
 
 
@@ -79,8 +103,9 @@ def score(
 ) -> Scores:
     """`answer_logprobs` as a result, or without `answers` `token_logprobs`.
 
-    Scores are kept in the folder `out` as they come, so that calling again computes only those
-    that are lacking. They are found by content: the weights, tokens, pixels, answers and edits.
+    `right` is as in the first. Scores are kept in the folder `out` as they come, so that calling
+    again computes only those that are lacking. They are found by content: the weights, tokens,
+    pixels, answers and edits.
     """
     if answers is None and right is not None:
         raise InputError("right names the right one among the answers, so give answers too.")
@@ -90,10 +115,12 @@ def score(
     encoder = Encoder(model)
     folder = None if out is None else Path(out)
     options: dict[str, Json]
+    shown = []
     if answers is None:
         tokens = "all" if tokens is None else tokens
         requests = predicting_requests(encoder, given, tokens, edits)
         table = tokens_table(encoder, requests, progress=progress, folder=folder)
+        shown = scored_examples(encoder, [request.prompt for request in requests], table)
         options = {"tokens": stored_tokens(tokens)}
     else:
         questions = make_questions(encoder, given, answers, edits)
@@ -107,7 +134,7 @@ def score(
         options["edits"] = f"{describe_edits(edits)} {effects:.8}"
     sources = [model_source(model), examples_source([request.prompt for request in requests])]
     provenance = Provenance("score", {**options, **model_options(model)}, sources)
-    return Scores(table, f"Scores: {model.name}", provenance)
+    return Scores(table, f"Scores of {'answers' if answers else 'tokens'}", provenance, shown)
 
 
 def _means(table: pd.DataFrame, columns: Sequence[str], unit: str) -> pd.DataFrame:

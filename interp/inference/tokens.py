@@ -36,10 +36,12 @@ def token_logprobs(
 ) -> pd.DataFrame:
     """A line for each chosen token, with its log-probability given the tokens before it.
 
-    The columns are `id`, `group`, `position`, `token`, `token_id`, `logprob` and `entropy`, which
-    is that of the distribution that predicts the token. With `edits` those are the edited
-    model's, beside `unedited_logprob` and `kl`, which is KL(unedited || edited). All are in nats.
-    Position 0 and visual tokens are not predicted, and have no line.
+    Position 0 and visual tokens are not predicted, and have no line. All scores are in nats.
+
+    Columns:
+        id, group, position, token, token_id: The token.
+        logprob, entropy: Its log-probability, and the entropy of the distribution that predicts it.
+        unedited_logprob, kl: With `edits`, the same without them, and KL(unedited || edited).
     """
     encoder = Encoder(model)
     requests = predicting_requests(encoder, read_examples(examples), tokens, edits)

@@ -74,6 +74,7 @@ class _Read(NamedTuple):
     bos=SWITCH,
     date=TEXT | of_class("date", "a date"),
     prefill=TEXT,
+    data_name=TEXT,
     limit=COUNT,
     sample=COUNT,
     split=TEXT,
@@ -96,6 +97,7 @@ def read_examples(
     bos: bool | None = None,
     date: str | datetime.date | None = None,
     prefill: str | None = None,
+    data_name: str | None = None,
     limit: int | None = None,
     sample: int | None = None,
     seed: int = 0,
@@ -104,15 +106,16 @@ def read_examples(
     revision: str | None = None,
     spool: Path | None = None,
 ) -> list[Example]:
-    """Examples from files, a folder, a table, a data set, or an iterable of rows or prompts.
+    """Examples from a `source`: files, a folder, a table, a data set, or rows or prompts.
 
     `columns` names the column for a field, as in {"prompt": "question"}, and `label_columns` those
     that are only labels. `template`, as in "Where is {name}?", makes the prompt, with a span for
     each column. `prompt`, `grid` (rows, columns), `chat`, `thinking`, `bos`, `date` and `prefill`
     serve rows that lack their own. Image paths are relative to `images`, or else to the file.
     `masks` takes COCO's outlines rather than its boxes. `limit` keeps the first rows, and `sample`
-    that many drawn by `seed`. With `split`, the source is a data set on the hub or in a folder.
-    With `spool`, a folder, a generator's images wait there rather than in memory.
+    that many drawn by `seed`. With `split`, the source is a data set on the hub or in a folder,
+    with its `config` and `revision`. `data_name` is what figures call the data, by default the
+    file. With `spool`, a folder, a generator's images wait there rather than in memory.
     """
     if template is not None and prompt is not None:
         raise InputError("Give a template or a prompt, not both.")
@@ -131,6 +134,7 @@ def read_examples(
         bos=bos,
         date=None if date is None else as_date("date", date),
         prefill=prefill,
+        data_name=data_name,
     )
     subset = Subset(split, config, revision)
     read = partial(_read, _spool_files(_folder("spool", spool)))

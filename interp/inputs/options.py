@@ -27,6 +27,7 @@ class Options:
     bos: bool | None = None
     date: str | None = None
     prefill: str | None = None
+    data_name: str | None = None
     template: Template | None = None
     label_columns: Sequence[str] = ()
     """Columns that are labels, whatever their names suggest."""
@@ -41,6 +42,7 @@ class Options:
             "bos": self.bos,
             "date": self.date,
             "prefill": self.prefill,
+            "data_name": self.data_name,
         }
         return {name: value for name, value in given.items() if value is not None}
 

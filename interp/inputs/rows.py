@@ -36,7 +36,9 @@ def to_example(row: Row, index: int, options: Options) -> Example:
 
 def _defaults(options: Options, *, has_token_ids: bool) -> Fields:
     """Token ids are the whole input, so that nothing about rendering applies to them."""
-    return {} if has_token_ids else options.defaults
+    if has_token_ids:
+        return {name: value for name, value in options.defaults.items() if name == "data_name"}
+    return options.defaults
 
 
 def _with_defaults(example: Example, options: Options) -> Example:

@@ -140,7 +140,8 @@ def _file_sources(
         names = [path.as_posix() for path in paths]
     sources = []
     for path, name in zip(paths, names, strict=True):
-        own_options = replace(options, base=images or path.parent)
+        data_name = options.data_name or path.absolute().name
+        own_options = replace(options, base=images or path.parent, data_name=data_name)
         rows = _path_rows(path, own_options, subset)
         sources.append(Source(rows, own_options, name if len(paths) > 1 else None))
     return sources

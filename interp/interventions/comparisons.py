@@ -35,6 +35,14 @@ _SHARES = (5, 3, 1, 1)
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Result):
+    """Replies with no edit, with an edit, and with a random one of the same size.
+
+    Columns:
+        id, variant, reply: The example, "none", "edit" or "random", and what the model said.
+        logit_difference, compared: The logit of one answer minus the other's, and their tokens.
+        layer, normed, score, low, high, majority: After an erasure, a fresh probe's score.
+    """
+
     edit: Edit
     replies: pd.DataFrame
     """Each example's reply, and any logit difference, under each `variant`."""
@@ -53,7 +61,7 @@ class Comparison(Result):
 def steer_by_head(
     model: Model, head: Head, toward: Label | None = None, *, scale: float = 1.0
 ) -> Edit:
-    """The edit that adds a head's direction, at length `scale`, where the head was fitted.
+    """The edit that adds the direction of `head`, at length `scale`, where it was fitted.
 
     `toward` is one of its classes, or that as text. With two it defaults to the second.
     """
@@ -116,7 +124,7 @@ def compare_steering(
         "seed": seed,
     }
     provenance = _provenance("steer", model, given, recorded)
-    return Comparison(edit, replies, None, f"Steer: {model.name}", [_note(edit)], provenance)
+    return Comparison(edit, replies, None, "Steered replies", [_note(edit)], provenance)
 
 
 @checked(n_replies=INDEX, answers=TWO_ANSWERS | LABEL_OF_ANSWERS)
@@ -169,7 +177,7 @@ def compare_erasure(
         edit,
         replies,
         pd.concat(curves, ignore_index=True),
-        f"Erase: {model.name}",
+        f"Erasing {target}",
         [_note(edit)],
         _provenance("erase", model, given, options),
     )

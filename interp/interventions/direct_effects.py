@@ -48,6 +48,14 @@ _HALF_TOLERANCE = 0.1
 
 @dataclass(frozen=True, repr=False)
 class LogitAttribution(Result):
+    """What each component adds to the logit difference directly.
+
+    Columns:
+        component, layer, head: "embedding", "head", "mlp" or "biases", and which one.
+        effect, low, high: Its mean part of the logit difference, with a 95% interval over groups.
+        n_groups: How many groups there are.
+    """
+
     table: pd.DataFrame
     """A line for the embedding, each head, each MLP, and the biases. `effect` sums to the total."""
     note: str
@@ -58,17 +66,6 @@ class LogitAttribution(Result):
     def largest(self) -> pd.DataFrame:
         return self.table.loc[self.table["effect"].abs().nlargest(_N_LARGEST).index]
 
-    @property
-    def figure(self) -> Figure:
-        in_blocks = self.table.dropna(subset="layer").astype({"head": object})
-        by_layer = in_blocks.fillna({"head": "MLP"}).pivot_table(
-            "effect", "layer", "head", sort=False
-        )
-        by_layer["MLP"] = by_layer.pop("MLP")
-        return figures.matrix(
-            by_layer, x="Head", y="Layer", legend="Part of the logit difference", signed=True
-        )
-
     def contents(self) -> Contents:
         name = "logit-attribution"
         return Contents(
@@ -76,7 +73,17 @@ class LogitAttribution(Result):
             [self.note],
             {"largest": self.largest},
             {name: self.table},
-            {name: lambda: self.figure},
+            {name: self._draw},
+        )
+
+    def _draw(self) -> Figure:
+        in_blocks = self.table.dropna(subset="layer").astype({"head": object})
+        by_layer = in_blocks.fillna({"head": "MLP"}).pivot_table(
+            "effect", "layer", "head", sort=False
+        )
+        by_layer["MLP"] = by_layer.pop("MLP")
+        return figures.matrix(
+            by_layer, x="Head", y="Layer", legend="Part of the logit difference", signed=True
         )
 
 
@@ -121,7 +128,7 @@ def logit_attribution(
     provenance = Provenance(
         "logit-attribution", {"answers": answers, **model_options(model)}, sources
     )
-    return LogitAttribution(table, note, f"Logit attribution: {model.name}", provenance)
+    return LogitAttribution(table, note, "Direct logit attribution", provenance)
 
 
 @torch.no_grad()

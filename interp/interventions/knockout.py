@@ -61,10 +61,11 @@ def knockout_sweep(
 ) -> Sweep:
     """Block attention from the tokens `query` to each place, at each layer in turn.
 
-    `over` is by default the image, if there is one. `query` is by default all the other text
-    after the place begins. The block lasts for `window` layers of softmax attention, or for the
-    "rest" of them. `control` blocks as many other tokens, for the same queries: visual ones if
-    there are others, and else text. `answers` and `metric` are as in `ablation_sweep`.
+    `over` is by default the image, if there is one. `query` is by default all the other text after
+    the place begins. The block lasts for `window` layers of softmax attention, or for the "rest" of
+    them. With `by_head` it is in one head at a time. `control` blocks as many other tokens, for the
+    same queries: visual ones if there are others, and else text. `answers` and `metric` are as in
+    `ablation_sweep`.
     """
     architecture = model.architecture
     softmax_layers = architecture.layers(PATTERN)

@@ -62,10 +62,11 @@ def path_patching_sweep(
 ) -> Sweep:
     """Patch each earlier head, but let it reach only the queries, keys or values of `receivers`.
 
-    All other heads are held as they are in `into`, while MLPs follow the change. What the receivers
-    then get is patched into a run of its own. Without receivers, the path leads straight to the
-    logits. Heads that share keys and values with a receiver receive through them too.
-    All else is as in `patching_sweep`.
+    `via` says which of the three. The heads get their values in `source`. All other heads are held
+    as they are in `into`, while MLPs follow the change. What the receivers then get is patched into
+    a run of its own. Without receivers, the path leads straight to the logits. Heads that share
+    keys and values with a receiver receive through them too. `over`, `metric` and all else are as
+    in `patching_sweep`.
     """
     architecture = model.architecture
     receiving: dict[Tap, Sequence[int]] = {}
@@ -96,12 +97,15 @@ def path_patching_sweep(
     effects = sweeper.measure(partial(replace_with, fills.from_source), measurement=paths.effects)
 
     names = ", ".join(f"{layer}.{head}" for layer, head in receivers)
-    note = f"The paths lead to {f'the {via} of {names}' if receivers else 'the logits'}."
+    end = f"the {via} of {names}" if receivers else "the logits"
+    note = f"The paths lead to {end}."
     if n_sharing > 1:
         note += f" Heads share their {via} in groups of {n_sharing}, and the whole group receives."
     options: dict[str, Json] = {"answers": answers, "over": over, "heads": heads}
     options |= {"receivers": receivers, "via": via}
-    return sweep_result(sweeper, effects, "paths", options, notes=[note])
+    return sweep_result(
+        sweeper, effects, "paths", options, title=f"Path patching to {end}", notes=[note]
+    )
 
 
 @dataclass(frozen=True)

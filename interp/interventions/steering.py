@@ -34,6 +34,7 @@ from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Prompt
 from interp.encoding.selection import check_edit
 from interp.errors import InputError
+from interp.figures.annotations import SUBJECT
 from interp.inference.choices import Answers, labels_in
 from interp.inference.saved_windows import Arrays
 from interp.inference.spellings import Question, cautions, make_questions
@@ -64,6 +65,24 @@ Vectors = dict[Layer, Float[Tensor, "*shape"]]
 
 @dataclass(frozen=True, repr=False)
 class SteeringSweep(Result):
+    """The effect and the price of steering, by layer and scale.
+
+    Columns:
+        layer, normed, scale, length: Where the vector is added, times what, and how long it is.
+        probability: The first answer's mean probability: its share among them, if there are
+            several.
+        effect, low, high: Its change from the unedited model, with a 95% interval over groups.
+        wrong_way: The share of examples whose change has the opposite sign to the scale.
+        on_answers: The probability of any of the answers. If it collapses, the model has stopped
+            answering.
+        kl, kl_low, kl_high: The price: KL(unedited || steered) of the token after the prompt.
+        random, random_kl: The mean effect and price of random directions of the same length.
+        random_low, random_high: The 95% prediction interval for one more random direction.
+        beats_random: The effect has the scale's sign, its interval excludes 0, and it lies outside
+            that range. This is not corrected for the number of settings.
+        n_examples, n_groups: How many were steered.
+    """
+
     table: pd.DataFrame
     """A line for each layer and scale. `effect` is the change in the first answer's probability."""
     by_example: pd.DataFrame
@@ -74,10 +93,6 @@ class SteeringSweep(Result):
     replies: pd.DataFrame | None = None
     """Those of `compare_steering`, to be shown with it."""
 
-    @property
-    def figure(self) -> Figure:
-        return figures.steering(self.table)
-
     def contents(self) -> Contents:
         tables = {"effects": self.table[self.table["scale"] != 0].filter(_SHOWN)}
         if self.replies is not None:
@@ -87,8 +102,12 @@ class SteeringSweep(Result):
             self.notes,
             tables,
             long_tables={"steering": self.table, "examples": self.by_example},
-            figures={"steering": lambda: self.figure},
+            figures={"steering": self._draw},
+            findings=self.notes[:2],
         )
+
+    def _draw(self) -> Figure:
+        return figures.steering(self.table)
 
 
 @checked(vectors=dict_of(ARRAY, "a dict of vectors by layer"), answers=ANSWERS, fitted_on=CACHE)
@@ -110,13 +129,15 @@ def steering_sweep(
     """Add each layer's vector at each scale, and measure the first answer's probability.
 
     `answers` are as in `answer_logprobs`, and the first is the one that the vectors should favour.
-    If there are several, its probability is its share among them. A scale multiplies the vector.
-    If `relative`, it is the vector's length as a share of the median norm of the steered tokens.
-    `n_random` directions of the same length are the control, and each costs as much as the vector.
+    If there are several, its probability is its share among them. `vectors` is a dict by layer.
+    Each of the `scales` multiplies them: by default -2, -1, 1 and 2, or a tenth of those if
+    relative. If `relative`, it is the vector's length as a share of the median norm of the steered
+    tokens. `n_random` directions of the same length are the control, and each costs as much as the
+    vector.
 
     Examples from the groups that a vector was fitted on are refused. Those groups, and the `site`,
-    are known for the vectors of `steering_vectors`, `mean_difference` and `head.direction`,
-    however they are scaled. For one that was read from a file, give its cache as `fitted_on`.
+    are known for the vectors of `steering_vectors`, `mean_difference` and `head.direction`, however
+    they are scaled. For one that was read from a file, give its cache as `fitted_on`.
     """
     strengths = sorted({*(scales or (RELATIVE_SCALES if relative else SCALES))} - {0})
     if not vectors or not strengths or (scales is not None and not scales):
@@ -163,7 +184,8 @@ def steering_sweep(
     }
     sources = [model_source(model), examples_source(prompts)]
     provenance = Provenance("steering", {**options, **model_options(model)}, sources)
-    return SteeringSweep(table, by_example, notes, f"Steering: {model.name}", provenance)
+    table.attrs[SUBJECT] = provenance.subject
+    return SteeringSweep(table, by_example, notes, "Steering", provenance)
 
 
 def _fitting_vectors(model: Model, vectors: Vectors, site: str) -> Vectors:

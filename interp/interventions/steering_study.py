@@ -61,11 +61,12 @@ def steering_study(
     """`steering_vectors` on half of the groups, then `steering_sweep` on the rest or on `test`.
 
     The vectors lead toward the first of two `classes` of the label `target`, at `layers` (by
-    default the middle one), and are read at `tokens`. With a `head`, its unit direction is used.
-    `answers` are by default the classes, and `scales` -2, -1, 1 and 2 times `scale`, which is 1,
-    or 0.1 if `relative`. Scored examples lose any reply or last assistant turn. The result's
-    `replies` are at `scale` and the layer of the largest effect. If nothing is held out, it has
-    only those.
+    default the middle one), and are read at `tokens` by `method`. They are added to `steer_tokens`,
+    beside `n_random` random directions. With a `head`, its unit direction is used. `answers` are by
+    default the classes, and `scales` -2, -1, 1 and 2 times `scale`, which is 1, or 0.1 if
+    `relative`. Scored examples lose any reply or last assistant turn. The result's `replies`, to
+    `n_replies` examples, are at `scale` and the layer of the largest effect. If nothing is held
+    out, it has only those.
     """
     if scale is None:
         scale = 0.1 if relative else 1.0

@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 
 from interp import figures
-from interp.errors import listed
+from interp.arguments import COUNT, SWITCH, checked
+from interp.errors import InputError, listed
 from interp.examples import Example
+from interp.figures.annotations import SUBJECT
 from interp.interventions.cases import swept_rows, what_is_measured
 from interp.interventions.sweeping import Effects, Sweeper
 from interp.results.model_sources import examples_source, model_options, model_source
@@ -26,37 +28,89 @@ if TYPE_CHECKING:
 MIN_GAP = 0.1
 """A smaller gap between the examples and their sources is never divided by."""
 _N_LARGEST = 10
+_TITLES = {"patch": "Activation patching", "ablate": "Ablation", "knockout": "Attention knockout"}
 _VARIES = "(varies)"
 
 
 @dataclass(frozen=True, repr=False)
 class Sweep(Result):
+    """The mean effect of an edit at each layer and place.
+
+    Columns:
+        layer, place, token, head, neuron: What is edited.
+        logit_difference, logprob: The metric's mean under that edit.
+        effect, low, high: Its mean change, with a 95% interval over groups.
+        recovered: In patching, the effect as a share of the gap between the two examples.
+        estimate, is_exact: In attribution, the estimated effect, and whether `effect` was measured.
+        control, control_low, control_high: The effect of the same edit on as many other tokens.
+        excess, excess_low, excess_high: The effect minus the control's, paired.
+        n_tokens, n_control_tokens: How many tokens are edited, on average.
+        n_examples, n_groups: How many have that place.
+    """
+
     table: pd.DataFrame
     """A line for each layer, place, and head or neuron. `effect` is the metric's mean change."""
-    note: str
+    opening: str
+    """What is measured, and its value without any edit."""
+    remarks: Sequence[str]
     title: str
     edited: Example
     """The first example, on whose picture effects are drawn."""
     provenance: Provenance
 
     @property
-    def largest(self) -> pd.DataFrame:
-        return self.table.loc[self.table["effect"].abs().nlargest(_N_LARGEST).index]
+    def note(self) -> str:
+        """What is measured, and how."""
+        return " ".join([self.opening, *self.remarks])
 
     @property
-    def figure(self) -> Figure:
-        return figures.effects(self.table, self.edited, title=self.title)
+    def largest(self) -> pd.DataFrame:
+        """The ten lines whose effects are furthest from 0."""
+        return self.table.loc[self.table["effect"].abs().nlargest(_N_LARGEST).index]
+
+    @checked(n=COUNT, lowest=SWITCH)
+    def top_heads(self, n: int, *, lowest: bool = False) -> list[tuple[int, int]]:
+        """The `n` heads with the highest effects, or the `lowest`, as (layer, head)."""
+        if "head" not in self.table:
+            raise InputError("This sweep is not by head. Use site='heads', or by_head=True.")
+        ranked = self.table.sort_values("effect", ascending=lowest)[["layer", "head"]]
+        return [(int(k), int(head)) for k, head in ranked.drop_duplicates().head(n).to_numpy()]
+
+    @property
+    def finding(self) -> str:
+        """The largest effect, in a sentence."""
+        line = self.largest.iloc[0].to_dict()
+        place = "all tokens" if line["place"] == "all" else repr(line["place"])
+        if "token" in line:
+            place = f"token {line['place']} ({line['token']!r})"
+        elif not isinstance(line["place"], str):
+            place = f"region {int(line['place'])}"
+        where = f"layer {int(line['layer'])}"
+        for unit in {"head", "neuron"} & set(line):
+            where = f"{unit} {int(line['layer'])}.{int(line[unit])}"
+        sentence = f"The largest effect is at {where}, on {place}: {line['effect']:+.3g}"
+        if np.isfinite(line["low"]):
+            sentence += f" ({line['low']:+.3g} to {line['high']:+.3g})"
+        if np.isfinite(line.get("recovered", np.nan)):
+            sentence += f", or {line['recovered']:.0%} of the gap"
+        if np.isfinite(line.get("control", np.nan)):
+            sentence += f", where its control has {line['control']:+.3g}"
+        return f"{sentence}."
 
     def contents(self) -> Contents:
         hidden = ["n_examples", "n_tokens", "n_control_tokens", "control_low", "control_high"]
         shown = self.largest.drop(columns=hidden, errors="ignore").dropna(axis=1, how="all")
         return Contents(
             self.title,
-            [self.note],
+            [self.opening, self.finding, *filter(None, [" ".join(self.remarks)])],
             tables={"largest": shown},
             long_tables={self.provenance.analysis: self.table},
-            figures={"effect": lambda: self.figure},
+            figures={"effect": self._draw},
+            findings=[self.opening, self.finding],
         )
+
+    def _draw(self) -> Figure:
+        return figures.effects(self.table, self.edited, title=self.title)
 
 
 def sweep_result(
@@ -65,6 +119,7 @@ def sweep_result(
     analysis: str,
     options: Mapping[str, Json],
     *,
+    title: str = "",
     unit_name: str = "head",
     notes: Sequence[str] = (),
     more_columns: Mapping[str, np.ndarray] | None = None,
@@ -77,10 +132,15 @@ def sweep_result(
     sources = [model_source(model), examples_source(prompts)]
     layers = [tap.layer for tap in sweeper.taps]
     options = {**options, "layers": layers, "metric": sweeper.metric, **model_options(model)}
-    note = " ".join([*_opening(sweeper), *notes, *_remarks(table), *_overlaps(sweeper)])
-    title = f"{analysis.capitalize()}: {model.name}"
+    provenance = Provenance(analysis, options, sources)
+    table.attrs[SUBJECT] = provenance.subject
     return Sweep(
-        table, note, title, cases[0].prompt.example, Provenance(analysis, options, sources)
+        table,
+        opening=" ".join(_opening(sweeper)),
+        remarks=[*notes, *_remarks(table), *_overlaps(sweeper)],
+        title=title or _TITLES[analysis],
+        edited=cases[0].prompt.example,
+        provenance=provenance,
     )
 
 

@@ -65,18 +65,23 @@ def patching_sweep(
     seed: int = 0,
     progress: bool = True,
 ) -> Sweep:
-    """Patch each place of `source` into its counterfactual. Both are one example, or paired lists.
+    """Patch each place of `source` into its counterfactual, `into`: one example each, or lists.
 
     `answers` are the source's and then the counterfactual's: one pair for all, a list of pairs, or
-    the name of a label of the sources. "logprob" is that of the first answer, whole.
+    the name of a label of the sources. The `metric` is the "logit_difference" of their first
+    tokens, the "logprob" of the whole first answer, or the "kl" of the next token from the unedited
+    model, which needs no answers.
 
-    At the sites "heads", "queries", "keys", "values" and "neurons", each head or neuron is patched
-    on its own, by default `over` all tokens at once. A region is patched in every view of it.
-    `recovered` is the effect as a share of the gap between the two. It is left out, with a note,
-    unless the model prefers the right answer on both.
+    The places, `over`, are "tokens", "spans", "regions", a label of regions, or a list of "all",
+    "last", "image", spans, regions' numbers and labels' values. At the sites "heads", "queries",
+    "keys", "values" and "neurons", each head or neuron is patched on its own, by default `over` all
+    tokens at once. A region is patched in every view of it. `recovered` is the effect as a share of
+    the gap between the two. It is left out, with a note, unless the model prefers the right answer
+    on both.
 
-    "attribution" estimates all effects from a gradient, or from integrated gradients in `steps`.
-    It then measures `n_exact` of them exactly: the largest, and a random sample of the rest.
+    The `method` "attribution" estimates all effects from a gradient, or from integrated gradients
+    in `steps`. It then measures `n_exact` of them exactly: the largest, and a random sample of the
+    rest.
     """
     runner = Runner(Encoder(model))
     units = units_by_tap(model.architecture, site, layers, heads, neurons)
@@ -115,9 +120,10 @@ def ablation_sweep(
 ) -> Sweep:
     """Replace each place in one example, or in each of many, by the mean of other examples.
 
-    Those are the `reference`, or else the rest. If all prompts are equally long, the mean is taken
-    at each position, and otherwise over visual tokens or over text. `control` is the same edit on
-    as many tokens elsewhere. The right answer comes first. All else is as in `patching_sweep`.
+    Those are the `reference`, or else the rest. With `fill="zero"` it is zeros instead. If all
+    prompts are equally long, the mean is taken at each position, and otherwise over visual tokens
+    or over text. `control` is the same edit on as many tokens elsewhere. The right answer comes
+    first. `over`, `metric`, `method`, `steps` and `n_exact` are as in `patching_sweep`.
     """
     if reference is not None and fill != "mean":
         raise InputError("reference is what the mean is taken over, so it needs fill='mean'.")

@@ -33,7 +33,7 @@ def holds_mazes(cache: Cache) -> bool:
 
 @checked(cache=CACHE_OR_FOLDER)
 def maze_curves(cache: Cache, **options: Any) -> pd.DataFrame:
-    """`similarity_curves` by cell type, and the measure `corridor-slope`."""
+    """`similarity_curves` with its `options`, by cell type, and the measure `corridor-slope`."""
     return similarity_curves(cache, "type", **_STUDY, **options)
 
 
@@ -43,7 +43,8 @@ def maze_analysis(
 ) -> Similarity:
     """`similarity_analysis` with the measures of `maze_curves`, unless `label` is another one.
 
-    `region` may be a cell. For the study's own model, its published values stand beside ours.
+    It takes the same `options`, and `region` may be a cell. For the study's own model, its
+    published values stand beside ours.
     """
     options["region"] = region if isinstance(region, int) else partial(region_of, cell=region)
     if label is not None and plain_name(label) != "type":

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from interp.figures.annotations import set_caption
 from interp.figures.style import COLOURS, panels, styled
 from interp.mazes.task.maze import Cell, Maze
 
@@ -88,6 +89,7 @@ def _draw_paths(
         axes.plot(*xy(maze.path, shift=-0.12), color=_BLUE)
         axes.plot(*xy(mark[column], shift=0.12), color=_ORANGE)
     figure.suptitle(f"{title}: the true path in blue, the answer in orange")
+    set_caption(figure, "The path that the model gave for each maze, and why it fails.")
     return figure
 
 
@@ -102,6 +104,7 @@ def _draw_lookup(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> Figure:
             else:
                 _outline_cell(panel.axes, mark.asked, marker="x", colour=_ORANGE)
     figure.suptitle("lookup: circles are hits, crosses misses")
+    set_caption(figure, "The cells that the model was asked to name, and whether it was right.")
     return figure
 
 
@@ -118,6 +121,7 @@ def _draw_pointing(marks: pd.DataFrame, mazes: Mapping[str, Maze]) -> Figure:
                     x, y, marker="o", markevery=[1], color=_ORANGE, linewidth=0.7, markersize=4
                 )
     figure.suptitle("pointing: squares were asked for, dots pointed at")
+    set_caption(figure, "The cells that the model was asked to point at, and where it pointed.")
     return figure
 
 

@@ -10,6 +10,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
+from interp.figures.annotations import set_caption
 from interp.figures.style import panels, styled
 from interp.mazes.actions import Episode
 from interp.mazes.drawings import show_maze
@@ -34,6 +35,7 @@ def draw_episodes(trials: Mapping[str, Trial], n_episodes: int) -> Figure:
     bar = figure.colorbar(scale, ax=grid, label="Blocks run for the move", pad=0.01)
     bar.ax.set_ylim(0, most_blocks)
     figure.suptitle("Episodes from A to G. A number counts repeats; a bar marks an illegal move")
+    set_caption(figure, "The moves of each policy, coloured by the number of blocks that ran.")
     return figure
 
 

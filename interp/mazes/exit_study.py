@@ -100,7 +100,7 @@ def run_study(
 ) -> evaluation.Outcome:
     """The policy "early" is the candidate gate, reported whether or not the guard accepts it.
 
-    `seed` draws the layouts if none are given, the random moves and the random weights.
+    `seed` draws the `layouts` if none are given, the random moves and the random weights.
     """
     layouts = layouts or actions.study_layouts(seed)
     out = Path(out)

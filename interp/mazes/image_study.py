@@ -40,7 +40,10 @@ def examples(
     conditions: Iterable[str] = CONDITIONS,
     cell_size: int = CELL_SIZE,
 ) -> Iterator[Example]:
-    """Each maze (by default the fixed twelve) as a picture with axes, and as one without."""
+    """Each of `mazes`, by default the fixed twelve, as a picture in each of the `conditions`.
+
+    Those are "axes" and "no-axes". `cell_size` is in pixels.
+    """
     conditions = list(conditions)
     for maze in fixed_set() if mazes is None else mazes:
         for condition in conditions:
@@ -54,6 +57,7 @@ def examples(
                 region_labels=cell_labels(maze),
                 labels={"condition": condition, "level": maze.level, "maze": maze.to_text()},
                 group=maze.name,
+                data_name="mazes",
             )
 
 
@@ -79,7 +83,10 @@ def processor_options(model_type: str) -> dict[str, dict[str, int]]:
 def pair(
     maze: Maze, cell: Cell | None = None, *, cell_size: int = CELL_SIZE
 ) -> tuple[Example, Example, tuple[str, str]]:
-    """Two pictures that differ in one cell, wall then floor, asked about; and the answers."""
+    """Two examples of a `maze` that ask about one `cell`, a wall and then floor; and the answers.
+
+    `cell_size` is in pixels.
+    """
     cell = cell or maze.path[len(maze.path) // 2]
     if not maze.contains(cell) or cell in (maze.start, maze.goal):
         raise InputError(f"Choose a wall or floor cell of the maze, not {cell}.")

@@ -77,7 +77,11 @@ def run_navigator(
     n_states: Mapping[str, int] = N_STATES,
     overwrite: bool = False,
 ) -> evaluation.Outcome:
-    """Fit, certify at 5% added error, then score once on the test layouts beside the baselines."""
+    """Fit, certify at 5% added error, then score once on the test layouts beside the baselines.
+
+    `episodes` are test layouts of your own. `n_states` is how many states of each layout a split
+    has.
+    """
     layouts = navigator_layouts(episodes, seed, n_states)
     out = Path(out)
     setup = evaluation.Setup("navigator", model.name, head_layers(model, DEPTHS))

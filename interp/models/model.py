@@ -182,10 +182,12 @@ class Model:
 
     @property
     def n_layers(self) -> int:
+        """Its number of blocks."""
         return self.architecture.decoder.n_blocks
 
     @property
     def d_model(self) -> int:
+        """The width of its residual stream."""
         return self.architecture.decoder.width
 
     @property
@@ -338,6 +340,9 @@ def load_model(
     images to at most that many visual tokens, in any known family. With `random_seed` the
     architecture gets freshly initialised weights, as a control. `tower` chooses half of CLIP or
     SigLIP.
+
+    `dtype` "auto" is the checkpoint's bfloat16 where the hardware multiplies it, and else float32.
+    `device_map`, `revision` and `trust_remote_code` are as in transformers.
     """
     module: PreTrainedModel | None = model if isinstance(model, torch.nn.Module) else None
     name = os.fspath(model) if module is None else module.config.name_or_path

@@ -54,6 +54,22 @@ def curve_of(
     )
 
 
+def predictions_table(task: Task, outputs: Targets) -> pd.DataFrame:
+    """The tested rows, in their order in the cache's parts, with their held-out outputs."""
+    table = pd.concat([part.table for part in task.parts], ignore_index=True).iloc[task.tested]
+    if task.classes:
+        confidence, best = outputs.max(1)
+        predicted = [task.classes[index] for index in best.tolist()]
+        columns = {"predicted": predicted, "confidence": confidence.numpy()}
+    else:
+        columns = {}
+        for index, name in enumerate(task.parts.train.targets):
+            columns[f"true_{name}"] = task.y[task.tested, index].numpy()
+            columns[f"predicted_{name}"] = outputs[:, index].numpy()
+    table = table.rename(columns={name: f"label_{name}" for name in columns})
+    return table.assign(**columns).sort_index().reset_index(drop=True)
+
+
 def _more_scores(task: Task, outputs: Targets) -> dict[str, float]:
     y = task.y[task.tested]
     groups = task.tested_groups

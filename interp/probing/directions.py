@@ -74,8 +74,8 @@ def steering_vectors(
 ) -> dict[Layer, Float[Tensor, "*shape"]]:
     """For each layer, a vector that leads from the class `away` to the class `toward`.
 
-    "means" is the difference of the class means. "pairs" takes that difference within each group
-    that has both classes, or each value of the label `pair_by`, and averages over those.
+    The `method` "means" is the difference of the class means. "pairs" takes that difference within
+    each group that has both classes, or each value of the label `pair_by`, and averages over those.
     "component" is the first principal axis of those differences, uncentred. "probe" is the
     direction of a logistic probe. The last two are as long as the mean difference is along them.
 

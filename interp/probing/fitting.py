@@ -31,11 +31,12 @@ from interp.cache.first_tokens import first_token_note
 from interp.cache.reading import Cache, open_cache
 from interp.devices import analysis_device
 from interp.errors import InputError
+from interp.figures.annotations import SUBJECT
 from interp.layers import Layer, Layers, choose_layers
 from interp.probing import learners, targets
 from interp.probing.baselines import FeaturesOf, baseline_outputs
 from interp.probing.controls import control_targets
-from interp.probing.curves import chosen_outputs, curve_of
+from interp.probing.curves import chosen_outputs, curve_of, predictions_table
 from interp.probing.folds import Plan, make_plan
 from interp.probing.heads import Head, source_of
 from interp.probing.methods import Fitter, LayerFits, Method, held_out_outputs
@@ -126,18 +127,19 @@ def fit_probes(
     """Fit a head at every layer for the label `target`, or for several that are numbers.
 
     `method` is "logistic" (ridge for numbers), "means", "component", "mlp" or "attention". The
-    first is fitted on `device`, and the others on the CPU.
+    first is fitted on `device`, and the others on the CPU. Tuning groups choose among the L2
+    `penalties`.
 
     `split` is (train, tune, test). By default it follows a label named "split", or else gives them
     60%, 20% and 20% of the groups. With under 100 groups the scores come from five `folds` of
-    cross-validation instead, and the heads from the first. Rows without the label are left out,
-    as are stray rows at position 0 and held-out rows that equal a fitted one.
+    cross-validation instead, and the heads from the first. Rows without the label are left out, as
+    are stray rows at position 0 and held-out rows that equal a fitted one.
 
-    A label of examples applies to each stored row, unless `pool` is "mean", "last" or "concat".
-    For a label of regions, `pool="tokens"` gives a row to each visual token that they cover, and
-    to the others if `background` names their class. A list as a label names equally good answers:
-    the target is uniform over them, or with `any_of` their total probability. The task is a
-    regression for floats, and for integers of over 20 values.
+    A label of examples applies to each stored row, unless `pool` is "mean", "last" or "concat". For
+    a label of regions, `pool="tokens"` gives a row to each visual token that they cover, and to the
+    others if `background` names their class. A list as a label names equally good answers: the
+    target is uniform over them, or with `any_of` their total probability. The `task` "auto" is a
+    "regression" for floats, and for integers of over 20 values, and else a "classification".
 
     `baselines` may add functions by name, each from the table of rows, with a column `text`, to
     their features. The caches `beside` are probed alike and drawn alongside, and those of random
@@ -184,6 +186,7 @@ def fit_probes(
     if with_baselines:
         random = {name: alongside[name] for name in others if others[name].info["random_weights"]}
         curve = _with_baselines(fitted, own, random, seed)
+    curve.attrs[SUBJECT] = cache.subject
     heads = _heads(fitted, plan)
     best = min(fitted.fits, key=lambda of_layer: of_layer.probe[0].tune_loss)
     left_out = list(fitted.task.notes)
@@ -213,6 +216,7 @@ def fit_probes(
         heads=heads,
         best=heads[best.layer],
         chosen=fitted.task.score(chosen_outputs(fitted.fits)),
+        predictions=predictions_table(fitted.task, chosen_outputs(fitted.fits)),
         split=plan.split,
         n_folds=plan.n_folds,
         left_out=left_out,

@@ -25,6 +25,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class GateEvaluation(Result):
+    """A gate on test groups, beside every fixed depth.
+
+    Columns:
+        policy, mean_blocks: The gate or one layer's head, and how many blocks it runs on average.
+        accuracy, low, high: With a 95% interval over groups.
+        gain, gain_low, gain_high: The gate's accuracy minus this line's, paired over groups.
+        n_groups: How many groups were tested.
+
+    Terms:
+        gate: A rule that stops the model at the first layer whose probe is confident enough.
+        earn its place, earns its place: To be more accurate than every fixed depth that costs no
+            more, at 95%.
+    """
+
     table: pd.DataFrame
     """The gate, then each fixed depth. `gain` is the gate's accuracy minus that line's, paired."""
     target: str
@@ -49,17 +63,16 @@ class GateEvaluation(Result):
             f"{rival.gain_high:+.3f})."
         )
 
-    @property
-    def figure(self) -> Figure:
-        return figures.early_exit(self.table)
-
     def contents(self) -> Contents:
         return Contents(
             f"Early exit for {self.target}",
             [self.verdict],
             {"early-exit": self.table},
-            figures={"early-exit": lambda: self.figure},
+            figures={"early-exit": self._draw},
         )
+
+    def _draw(self) -> Figure:
+        return figures.early_exit(self.table)
 
     @property
     def _as_cheap(self) -> pd.DataFrame:

@@ -90,6 +90,7 @@ class EarlyExit:
     @classmethod
     @checked()
     def load(cls, folder: str | os.PathLike[str]) -> "EarlyExit":
+        """What `save` wrote."""
         try:
             fields = json.loads(Path(folder, "gate.json").read_bytes())
             version = fields["version"]
@@ -119,12 +120,13 @@ def certify_gate(
     confidence: float = 0.95,
     reference: Literal["last", "best"] = "last",
 ) -> EarlyExit:
-    """The earliest-exiting gate shown to add at most `risk` errors to the reference head.
+    """The earliest-exiting gate shown to add at most `risk` errors to the `reference` head.
 
-    That is the "last" head, or the "best" one on the tuning groups, after which no block runs.
-    The loss of a group is the share of its examples that the gate gets wrong and the reference
-    right. The probes' tuning groups fix the order of the tests. `calibration` holds other groups,
-    drawn like those to come. If no gate passes, the reference always answers, and it says why.
+    That is the "last" head, or the "best" one on the tuning groups, after which no block runs. The
+    loss of a group is the share of its examples that the gate gets wrong and the reference right.
+    The bound holds with `confidence`. The tuning groups of `probes` fix the order of the tests.
+    `calibration` holds other groups, drawn like those to come. If no gate passes, the reference
+    always answers, and it says why.
     """
     heads = exit_heads(probes.heads.values())
     if reference == "best":

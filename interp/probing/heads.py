@@ -49,6 +49,7 @@ class Head(LinearHead):
 
     @property
     def layer(self) -> Layer:
+        """The layer that it reads."""
         return self.source["layer"]
 
     @property
@@ -86,7 +87,7 @@ class Head(LinearHead):
 
     @checked(x=ARRAY)
     def predict(self, x: Float[Tensor, "row d"]) -> list[Any]:
-        """Each row's most probable class, or its value, of the type that the labels had."""
+        """For each row of `x` the most probable class, or the value, in the type of the labels."""
         if self.query is not None:
             raise InputError("An attention probe reads whole examples: use head.outputs(cache).")
         rows = torch.as_tensor(x)
@@ -113,11 +114,13 @@ class Head(LinearHead):
 
     @checked()
     def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write it as safetensors and JSON."""
         super().save(folder)
 
     @classmethod
     @checked()
     def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """What `save` wrote."""
         try:
             return super().load(folder)
         except ProbeError as error:
@@ -127,7 +130,10 @@ class Head(LinearHead):
     def outputs(
         self, cache: Cache, *, layer: Layer | None = None, transfer: bool = False
     ) -> Float[Tensor, "row output"]:
-        """Probabilities or values for every row of `cache.table(pool=head.pool)`."""
+        """Probabilities or values for every row of `cache.table(pool=head.pool)`.
+
+        Rows of another kind than it was fitted on need `transfer=True`.
+        """
         layer = self.layer if layer is None else layer
         if not transfer:
             self._check_source(cache, layer)
@@ -152,7 +158,10 @@ class Head(LinearHead):
             raise InputError(f"of must be one of {listed(names)}.")
         values = self._apply(cache.read(id, self.layer).flatten(1))[:, names.index(of)]
         legend = f"Probability of {self.target} = {of}" if self.classes else f"Predicted {of}"
-        return figures.token_values(cache, id, values, legend=f"{legend}, layer {self.layer}")
+        legend += f", layer {self.layer}"
+        return figures.token_values(
+            cache, id, values, legend=legend, limits=(0, 1) if self.classes else None
+        )
 
     def _outputs(self, cache: Cache, layer: Layer) -> Float[Tensor, "row output"]:
         if self.query is None:
@@ -173,9 +182,14 @@ class Head(LinearHead):
         """Accuracy and AUROC, or R², by row and by example, with 95% intervals over groups.
 
         For a label of examples, an example's prediction is the mean over its rows. For a label of
-        regions, each example weighs the same. Rows that the head was fitted on are scored
-        apart. Rows of another kind (model, layer, tokens, rendering) need `transfer=True`.
-        If `strict`, it is an error when over a tenth of the labels are classes that it lacks.
+        regions, each example weighs the same. Rows that the head was fitted on are scored apart.
+        Rows of another kind (model, layer, tokens, rendering) need `transfer=True`. If `strict`, it
+        is an error when over a tenth of the labels are classes that it lacks.
+
+        Columns:
+            by, n: "row" or "example", and how many. Those that it was fitted on stand apart.
+            accuracy, r2, low, high: The score, with a 95% interval over groups.
+            auroc: The mean over classes of the area under the ROC curve.
         """
         layer = self.layer if layer is None else layer
         if not transfer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,15 +30,45 @@ _SHOWN = ("layer", "normed", "score", "low", "high", "auroc", "balanced_accuracy
 
 @dataclass(frozen=True, repr=False)
 class Probes(Result):
-    """A head for each layer, and how well each does."""
+    """A head for each layer, and how well each does.
+
+    Columns:
+        layer, normed: The layer. "final" has the last layer's number, with `normed` true.
+        score, low, high: Accuracy or R² on test groups, with a 95% interval over groups.
+        auroc*: The mean over classes of the area under the ROC curve, with its interval.
+        balanced_accuracy*: The mean over classes of their accuracy, with its interval.
+        r2*: The R² of each target, with its interval.
+        tune_loss, penalty: The loss on tuning groups, and the L2 penalty that they chose.
+        selectivity: The score minus `control`.
+        best_baseline, margin*: The best baseline, and the score minus its score. That interval
+            holds for all layers at once.
+        beats_baselines*: Whether the margin over every baseline is above 0 at 95%.
+        target, metric: The label, and "accuracy" or "R²".
+        n_rows, n_groups, n: How many were tested.
+        by, accuracy: Whether rows or whole examples count alike, and the best head's accuracy.
+
+    Terms:
+        majority: A baseline: the commonest class in training, or the mean.
+        shuffled: The same probe, trained on labels in a random order.
+        control: The same probe, trained on a random label for each place or token.
+        position: A baseline: a linear model of the row's place alone.
+        pixels: A baseline: a linear model of the region's or image's own pixels.
+        place_and_look: A baseline: trees on a box's place and size, and the colours in and near it.
+        maze: A baseline: trees on a cell's place, the walls near it and its distance to the goal.
+        words: A baseline: a linear model of the text's words and letters.
+    """
 
     curve: pd.DataFrame
     """A row for each layer: the test score with its interval, and the baselines."""
     heads: dict[Layer, Head]
+    """By layer."""
     best: Head
     """The head with the least loss on the tuning groups. Test rows have no say."""
     chosen: Interval
     """The test score at the layer that tuning groups chose, in each fold anew."""
+    predictions: pd.DataFrame
+    """The table of the tested rows, with those outputs: `predicted` and its `confidence`, or
+    `true_NAME` and `predicted_NAME` for each numeric target."""
     split: Split[Cache]
     """That of the heads, which in a cross-validation is its first fold."""
     n_folds: int
@@ -53,21 +83,26 @@ class Probes(Result):
         """Whether it beats its baselines, in a sentence or two."""
         return verdict(self.curve, self.chosen)
 
-    @property
-    def figure(self) -> Figure:
-        return figures.probe(self.curve, beside=self.beside)
-
     def contents(self) -> Contents:
         tables = {"probe": self.curve, "best": self._best_scores}
         if self.beside:
             tables["beside"] = pd.concat(self.beside, names=["cache"]).reset_index(level=0)
+        drawings = {"probe": self._draw}
+        if not self.best.classes:
+            drawings["predictions"] = partial(
+                figures.predictions, self.predictions, self.best.targets
+            )
         return Contents(
             f"Probe for {self.best.target}",
             self._notes,
             tables,
-            figures={"probe": lambda: self.figure},
+            {"predictions": self.predictions},
+            drawings,
             attachments={"heads": self._save_heads},
         )
+
+    def _draw(self) -> Figure:
+        return figures.probe(self.curve, beside=self.beside)
 
     def __repr__(self) -> str:
         names = self.curve.attrs.get("baselines", [])

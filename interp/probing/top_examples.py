@@ -30,16 +30,20 @@ _CHUNK_ROWS = 2**14
 
 @dataclass(frozen=True, repr=False)
 class TopExamples(Result):
+    """The rows at both ends of a direction.
+
+    Columns:
+        end: "highest" or "lowest".
+        score, z: The row's length along the direction, and that in standard deviations.
+        text: The example's text, or the token in its context.
+    """
+
     table: pd.DataFrame
     """The highest rows and then the lowest, with `end`, `score`, `z`, `text` and their labels."""
     scores: pd.Series
     """Of all the rows."""
     cache: Cache
     provenance: Provenance
-
-    @property
-    def figure(self) -> Figure:
-        return figures.ranked(self.table, self.cache)
 
     def contents(self) -> Contents:
         note = (
@@ -51,10 +55,13 @@ class TopExamples(Result):
             name for name in shown.filter(["position", "text"]) if shown[name].nunique() == 1
         ]
         shown = shown.drop(columns=says_nothing if len(shown["id"].unique()) > 1 else [])
-        drawings = {"top-examples": lambda: self.figure}
+        drawings = {"top-examples": self._draw}
         return Contents(
             "Top examples", [note], {"shown": shown}, {"top-examples": self.table}, drawings
         )
+
+    def _draw(self) -> Figure:
+        return figures.ranked(self.table, self.cache)
 
 
 @checked(direction=ARRAY)
@@ -66,7 +73,7 @@ def top_examples(
     top: int = 10,
     pool: str | None = None,
 ) -> TopExamples:
-    """The `top` examples at each end of a direction, such as `head.direction()`.
+    """The `top` examples at each end of a `direction`, such as `head.direction()`.
 
     Rows are regions if the cache has them, and else its stored rows, which `pool="tokens"` asks for
     in any case. Other values of `pool` are as in `read_layer`.

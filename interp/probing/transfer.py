@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, get_args
 
 import pandas as pd
@@ -30,34 +31,49 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Transfer(Result):
+    """How well a probe that is fitted on each data set does on each.
+
+    Columns:
+        train, test: The data set that it is fitted on, and the one that it is tested on.
+        score, low, high: Held-out accuracy or R², with a 95% interval over groups.
+        majority: The score of the best constant on the test set.
+        auroc: The area under the ROC curve, which does not depend on a threshold.
+        n_rows, n_groups: How many were tested.
+    """
+
     table: pd.DataFrame
     """A line for each `train` and `test` set: `score`, `low`, `high`, `majority` and more."""
     target: str
     metric: str
+    layer: Layer
     provenance: Provenance
 
     @property
     def matrix(self) -> pd.DataFrame:
         """Training sets down, and test sets across."""
-        names = self.table["train"].unique()
-        return pd.DataFrame(self.table["score"].to_numpy().reshape(len(names), -1), names, names)
-
-    @property
-    def figure(self) -> Figure:
-        legend = f"Held-out {self.metric} for {self.target}"
-        return figures.matrix(self.matrix, x="Tested on", y="Fitted on", legend=legend)
+        return self._matrix("score")
 
     def contents(self) -> Contents:
         across = self.table[self.table["train"] != self.table["test"]]
         note = (
-            f"Held-out {self.metric} for {self.target}, with 95% intervals over groups. In "
-            f"{(across['low'] > across['majority']).sum()} of {len(across)} transfers the interval "
-            "lies above majority, the best constant on the test set."
+            f"In {(across['low'] > across['majority']).sum()} of {len(across)} transfers between "
+            f"data sets, the {self.metric} for {self.target} at layer {self.layer} is above "
+            "that of the best constant on the test set, at 95%."
         )
-        drawings = {"transfer": lambda: self.figure}
+        drawings = {"transfer": partial(self._draw, "score", self.metric)}
+        if "auroc" in self.table:
+            drawings["auroc"] = partial(self._draw, "auroc", "AUROC")
         return Contents(
             f"Transfer of {self.target}", [note], {"transfer": self.table}, {}, drawings
         )
+
+    def _matrix(self, column: str) -> pd.DataFrame:
+        names = self.table["train"].unique()
+        return pd.DataFrame(self.table[column].to_numpy().reshape(len(names), -1), names, names)
+
+    def _draw(self, column: str, name: str) -> Figure:
+        legend = f"Held-out {name} for {self.target}, at layer {self.layer}"
+        return figures.matrix(self._matrix(column), x="Tested on", y="Fitted on", legend=legend)
 
 
 @checked(caches=dict_of(CACHE, "a dict of caches by name"), method=one_of(*get_args(Method)))
@@ -73,7 +89,8 @@ def transfer_matrix(
     """Fit a probe on each cache, and score it on each one's rows and groups that it has not seen.
 
     An image, or a text in another template, counts as seen. On its own cache, that is the score of
-    `fit_probes`. The caches are of one model and site.
+    `fit_probes`. `caches` is a dict by name, all of one model and site. `method` is as in
+    `fit_probes`.
     """
     if len(caches) < 2:
         raise InputError("caches must have two or more to transfer between.")
@@ -98,7 +115,8 @@ def transfer_matrix(
     options: dict[str, Json] = {"target": target, "layer": layer, "method": method, "pool": pool}
     options |= {"seed": seed, "examples": {name: subset_option(c) for name, c in caches.items()}}
     provenance = Provenance("transfer", options, cache_sources(caches.values()))
-    return Transfer(pd.DataFrame(lines), probes.best.target, probes.curve["metric"][0], provenance)
+    metric = probes.curve["metric"][0]
+    return Transfer(pd.DataFrame(lines), probes.best.target, metric, layer, provenance)
 
 
 def _own_scores(probes: Probes, cache: Cache) -> dict[str, float]:

@@ -1,139 +1,163 @@
 """One self-contained HTML file for a run."""
 
+from __future__ import annotations
+
 import html
-import json
 import os
-from dataclasses import dataclass
+import tempfile
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import jinja2
+import pandas as pd
 
-from caches import CacheError
 from caches.manifest import MANIFEST
-from interp.arguments import CACHE_OR_FOLDER, INDEX, checked
+from interp.arguments import CACHE, CACHE_OR_FOLDER, INDEX, TABLE, TEXT, checked, of_class
 from interp.cache.reading import Cache, open_cache
 from interp.errors import InputError
-from interp.layers import describe
-from interp.report.explorer import explorer_data
-from interp.report.sections import Section, read_section
-from interp.results.about import ABOUT, read_about
-from interp.results.folder import EARLIER
-from interp.results.staleness import check_sources
+from interp.figures.files import FIGURE, to_png
+from interp.report import terms
+from interp.report.explorer import explorer
+from interp.report.gathering import caches_below, sections_below
+from interp.report.opening import facts, opening
+from interp.report.sections import Picture, Section, read_section, table_section
+from interp.results.about import read_about
+from interp.results.files import file_name
+from interp.results.result import Result
 
-_MAX_DEPTH = 5
-"""Of folders below the run."""
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_CONTENT = of_class("Result", "a result") | FIGURE | TABLE | of_class("Series", "a Series")
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False)
 class Report:
-    html: str
+    """Findings, figures, tables and an explorer of examples. A notebook shows it in a frame."""
+
     notes: list[str]
     """What was left out or could not be checked, and why."""
+    _title: str | None
+    _n_examples: int
+    _caches: list[Cache] = field(default_factory=list)
+    _sections: list[Section] = field(default_factory=list)
+
+    @checked(title=TEXT, content=_CONTENT | CACHE | TEXT, caption=TEXT)
+    def add(
+        self,
+        title: str,
+        content: Result | Figure | pd.DataFrame | pd.Series | Cache | str,
+        *,
+        caption: str | None = None,
+    ) -> Self:
+        """Add a section under `title`, and return the report.
+
+        `content` is a result, a matplotlib figure, a table or a text. A cache goes into the
+        explorer, where the probes that were fitted on it show their outputs. `caption` stands
+        under a figure, and is otherwise a finding of your own, which the report opens with.
+        """
+        own_findings = [caption] if caption else []
+        if isinstance(content, Cache):
+            self._caches.append(content)
+        elif isinstance(content, Result):
+            self._sections.append(_result_section(title, content, own_findings))
+        elif isinstance(content, pd.DataFrame | pd.Series):
+            self._sections.append(table_section(title, pd.DataFrame(content), own_findings))
+        elif isinstance(content, str):
+            self._sections.append(
+                Section(title, findings=own_findings, notes=content.split("\n\n"))
+            )
+        else:
+            picture = Picture.of(file_name(title), to_png(content), caption)
+            self._sections.append(Section(title, figures=[picture]))
+        return self
+
+    @property
+    def html(self) -> str:
+        """The whole page."""
+        sections = self._sections
+        head = opening(self._caches, sections)
+        findings = "\n".join(finding for section in sections for finding in section.findings)
+        undefined = dict(terms.COMMON)
+
+        def first_defined_in(text: str) -> dict[str, str]:
+            return {name: undefined.pop(name) for name in terms.used_in(text, undefined)}
+
+        opening_terms = first_defined_in("\n".join([*head.sentences, findings]))
+        for section in sections:
+            opening_terms |= terms.used_in("\n".join(section.findings), section.terms)
+        section_terms = [
+            first_defined_in(s.text) | terms.used_in(s.text, s.terms) for s in sections
+        ]
+        n_with_title = Counter(section.title for section in sections)
+        pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+        return pages.from_string(_packaged("page.html")).render(
+            title=self._title or head.title,
+            sentences=head.sentences,
+            notes=self.notes,
+            opening_terms=opening_terms,
+            sections=sections,
+            section_terms=section_terms,
+            titles=[
+                f"{s.title} ({s.folder})" if s.folder and n_with_title[s.title] > 1 else s.title
+                for s in sections
+            ],
+            explorer=explorer(self._caches, sections, self._n_examples),
+            caches=[(cache.short_name, facts(cache)) for cache in self._caches],
+            packaged=_packaged,
+        )
 
     @checked()
-    def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(self.html, encoding="utf-8", errors="replace")
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write it to `path`, or to report.html if that is a folder."""
+        file = Path(path, "report.html") if Path(path).is_dir() else Path(path)
+        page = self.html
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(page, encoding="utf-8", errors="replace")
+        return file
 
     def _repr_html_(self) -> str:
-        frame = 'sandbox="allow-scripts" style="width:100%;height:900px;border:0"'
+        frame = 'sandbox="allow-scripts allow-downloads" style="width:100%;height:900px;border:0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
-@checked(run=CACHE_OR_FOLDER, n_images=INDEX)
-def make_report(run: Cache | str | os.PathLike[str], *, n_images: int = 6) -> Report:
-    """The explorer, provenance, and every result that was saved in or below `run`.
+@checked(run=CACHE_OR_FOLDER, n_images=INDEX, title=TEXT)
+def make_report(
+    run: Cache | str | os.PathLike[str] | None = None,
+    *,
+    title: str | None = None,
+    n_images: int = 6,
+) -> Report:
+    """A report of every result and cache in or below the folder `run`. Without one it is empty.
 
-    The explorer shows `run` if that is a cache, and else the newest cache with images below it.
-    A result is left out, with a note, if what it was computed from has changed since.
+    A result is left out, with a note, if what it was computed from has changed since. The explorer
+    holds `n_images` examples of each cache, with their pictures and prompts. With 0 it is left
+    out. The `title` by default names the model and the data.
     """
+    if run is None:
+        return Report([], title, n_images)
     folder = run.folder if isinstance(run, Cache) else Path(run).absolute()
     notes: list[str] = []
     caches = [open_cache(run)] if isinstance(run, Cache) or (folder / MANIFEST).exists() else []
-    caches += _caches_below(folder, notes)
-    sections = _sections(folder, caches, notes)
+    caches += caches_below(folder, notes)
+    sections = sections_below(folder, caches, notes)
     if not caches and not sections:
-        advice = " ".join(notes) or "Name the folder of a run."
+        advice = " ".join(notes) or "Name the folder of a run, or none for an empty report."
         raise InputError(f"{run} holds no cache and no current results. {advice}")
-    explorers = (explorer_data(cache, n_images) for cache in caches)
-    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    page = pages.from_string(_packaged("page.html")).render(
-        title=folder.name,
-        notes=notes,
-        explorer=next(filter(None, explorers), None),
-        script=_packaged("explorer.js"),
-        sections=sections,
-        provenance={str(c.folder.relative_to(folder.parent)): _provenance(c) for c in caches},
-    )
-    return Report(page, notes)
+    return Report(notes, title, n_images, caches, sections)
+
+
+def _result_section(title: str, result: Result, own_findings: list[str]) -> Section:
+    with tempfile.TemporaryDirectory() as name:
+        folder = result.save(name)
+        about = read_about(folder)
+        assert about
+        findings = [*own_findings, *about.findings]
+        return read_section(folder, "", replace(about, title=title, findings=findings), [])
 
 
 def _packaged(name: str) -> str:
     return (files(__name__) / name).read_text(encoding="utf-8")
-
-
-def _below(folder: Path, name: str) -> list[Path]:
-    patterns = ["/".join([*["*"] * depth, name]) for depth in range(_MAX_DEPTH + 1)]
-    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-
-
-def _caches_below(folder: Path, notes: list[str]) -> list[Cache]:
-    """The newest first. It adds to `notes` what it leaves out."""
-    caches = []
-    for path in sorted(_below(folder, MANIFEST), key=lambda path: -path.stat().st_mtime):
-        if path.parent == folder:
-            continue
-        try:
-            caches.append(open_cache(path.parent))
-        except CacheError:
-            name = path.parent.relative_to(folder).as_posix()
-            notes.append(f"{name} is left out: it is not a finished cache.")
-    return caches
-
-
-def _sections(folder: Path, caches: list[Cache], notes: list[str]) -> list[Section]:
-    """Similarity first. It adds to `notes` what it leaves out."""
-    sections = []
-    for path in _below(folder, ABOUT):
-        name = path.parent.relative_to(folder).as_posix() if path.parent != folder else folder.name
-        about = read_about(path.parent)
-        if about is None:
-            notes.append(f"{name} is left out: its {ABOUT} does not describe a result of interp.")
-            continue
-        check = check_sources(about, path.parent, caches)
-        if check.changed and path.parent.parent.name == EARLIER:
-            continue  # it has been computed again already
-        if check.changed:
-            changed = " and ".join(dict.fromkeys(check.changed))
-            notes.append(
-                f"{name} is left out: its {changed} has changed since. Run that analysis again."
-            )
-        else:
-            sections.append(read_section(path.parent, name, about, check.not_found))
-            if check.not_found and about.provenance:
-                notes.append(
-                    f"{name} may be out of date: its {check.not_found[0]} cannot be found."
-                )
-    return sorted(sections, key=lambda section: not section.title.startswith("Similarity"))
-
-
-def _provenance(cache: Cache) -> dict[str, str]:
-    info = cache.info
-    settings = cache.settings
-    n_groups = len({record.group for record in cache.examples})
-    tokens = str(settings["tokens"])
-    if settings["pool"]:
-        tokens += f", pooled by {settings['pool']}"
-    layers = [f"{site} {describe(layers)}" for site, layers in settings["layers"].items()]
-    return {
-        "Model": cache.model_name,
-        "Revision": info["revision"] or "not from the hub",
-        "Weights hash": settings["weights"],
-        "Computed in": f"{settings['dtype']} on {info['device']}",
-        "Examples": f"{len(cache):,} in {n_groups:,} groups",
-        "Tokens": tokens,
-        "Layers": "; ".join(layers),
-        "Image processor": json.dumps(settings["preprocessing"]),
-        "Libraries": ", ".join(f"{name} {version}" for name, version in info["versions"].items()),
-    }

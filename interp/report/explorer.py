@@ -1,145 +1,87 @@
-"""What the report's explorer needs: pictures, regions, and their similarities at one byte each."""
+"""Which examples the explorer holds, from all of a report's caches and results."""
 
-import base64
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import TypedDict
+from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
-import torch
-import torch.nn.functional as F
-from jaxtyping import Float
-from torch import Tensor
 
 from interp.cache.reading import Cache, Record
-from interp.cache.tables import BOX, tile_tokens
-from interp.layers import Layer
+from interp.report.cache_views import CacheViews
+from interp.report.sections import Section
+from interp.results.views import Shown
 
-_BUDGET_BYTES = 4_500_000
-MAX_REGIONS = 2048
-
-
-class LayerCosines(TypedDict):
-    """The cosines between an image's regions at one layer."""
-
-    name: str
-    low: float
-    """The least cosine."""
-    steps: str
-    """The lower triangle, row by row, in 255 steps from `low` to 1, as base64."""
+_MAX_CACHES = 4
+_MAX_SIDE_BY_SIDE = 4
+_COSINE_BYTES = 4_500_000
+"""For all the examples of all the caches."""
 
 
-class Item(TypedDict):
-    """One image of one example, as explorer.js reads it."""
-
-    id: str
-    text: str
-    size: Sequence[int]
-    jpeg: str
-    """As base64."""
-    regions: list[list[float]]
-    """A box for each region."""
-    names: list[str]
-    """The labels of each region."""
-    tokens: list[list[float]]
-    """A box for each visual token."""
-    layers: list[LayerCosines]
-    note: str
-    """What was left out, if anything."""
+@dataclass(frozen=True)
+class Explorer:
+    groups: list[list[Shown]]
+    """The examples of one group are shown side by side."""
+    notes: list[str]
+    """On what is left out."""
 
 
-class ExplorerData(TypedDict):
-    cache: str
-    """The name of its folder."""
-    items: list[Item]
+def explorer(
+    caches: Sequence[Cache], sections: Sequence[Section], n_examples: int
+) -> Explorer | None:
+    probes = [section.heads for section in sections if section.heads]
+    all_views = (CacheViews(cache, probes) for cache in caches)
+    usable = [views for views in all_views if views.examples] if n_examples else []
+    examples: dict[str, Shown] = {}
+    notes = []
+    for views in usable[:_MAX_CACHES]:
+        chosen = _spread_over_groups(views.examples, n_examples)
+        cosine_bytes = _COSINE_BYTES // (len(chosen) * len(usable[:_MAX_CACHES]))
+        for record in chosen:
+            _merge(examples, views.shown(record, cosine_bytes), views.cache.short_name)
+        n_left_out = len(views.cache) - len(chosen)
+        notes.append(
+            f"It shows {len(chosen):,} of the {views.cache.data_name} in {views.cache.short_name}"
+            + (f", and leaves out {n_left_out:,}." if n_left_out else ".")
+        )
+    if left_out := usable[_MAX_CACHES:]:
+        notes.append(f"It leaves out {len(left_out)} older caches. Make a report of each.")
+    for section in sections:
+        for example in section.examples[:n_examples]:
+            _merge(examples, example, section.folder or section.title)
+    by_group: dict[str, list[Shown]] = defaultdict(list)
+    for example in examples.values():
+        if example["views"]:
+            by_group[example["group"]].append(example)
+    groups = [
+        members[start : start + _MAX_SIDE_BY_SIDE]
+        for members in by_group.values()
+        for start in range(0, len(members), _MAX_SIDE_BY_SIDE)
+    ]
+    return Explorer(groups, notes) if groups else None
 
 
-def explorer_data(cache: Cache, n_images: int) -> ExplorerData | None:
-    """Examples spread evenly through the cache. Without regions, the visual tokens stand in."""
-    usable = _usable_examples(cache)
-    n_items = min(n_images, len(usable))
-    if n_items < 1:
-        return None
-    indices = np.linspace(0, len(usable) - 1, n_items).round().astype(int)
-    items = [_item(cache, usable[index], _BUDGET_BYTES // n_items) for index in indices]
-    return ExplorerData(cache=cache.folder.name, items=items)
+def _spread_over_groups(records: Sequence[Record], n_wanted: int) -> list[Record]:
+    """From groups all through the cache: an example of each condition, or else the first two."""
+    if len(records) <= n_wanted:
+        return list(records)
+    groups: dict[str, dict[object, Record]] = defaultdict(dict)
+    for record in records:
+        members = groups[record.group]
+        condition = record.labels.get("condition")
+        key = min(len(members), 1) if condition is None else str(condition)
+        if len(members) < _MAX_SIDE_BY_SIDE:
+            members.setdefault(key, record)
+    sets = [list(members.values()) for members in groups.values()]
+    n_sets = np.clip(n_wanted // max(map(len, sets)), 1, len(sets))
+    chosen = np.linspace(0, len(sets) - 1, n_sets).round().astype(int)
+    return [record for index in chosen for record in sets[index]][:n_wanted]
 
 
-def _usable_examples(cache: Cache) -> list[Record]:
-    if cache.has_region_vectors:
-        return [record for record in cache.examples if record.regions]
-    if cache.settings["pool"] or cache.settings["tokens"] not in ("image", "all"):
-        return []
-    return [record for record in cache.examples if record.images and record.images[0]["tiles"]]
-
-
-def _item(cache: Cache, record: Record, budget_bytes: int) -> Item:
-    """The first of the example's images that has regions, or else visual tokens."""
-    example = cache.select([record.id])
-    tokens = _visual_tokens(example)
-    by_region = cache.has_region_vectors
-    pool = "regions" if by_region else None
-    regions = example.table(pool=pool) if by_region else tokens
-
-    image_index = int(regions["image"].iloc[0])
-    image = record.images[image_index]
-    on_image = regions[regions["image"] == image_index]
-    shown = on_image.iloc[:MAX_REGIONS]
-    rows = shown.index.tolist()
-    layers = _layers_within(budget_bytes, cache.layers, n_regions=len(rows))
-
-    limits = []
-    if len(shown) < len(on_image):
-        limits.append(f"the first {len(shown)} of {len(on_image)} regions")
-    if len(layers) < len(cache.layers):
-        limits.append(f"{len(layers)} of {len(cache.layers)} layers")
-    return Item(
-        id=record.id,
-        text="\n\n".join(f"{turn['role']}: {turn['content']}" for turn in record.messages),
-        size=image["size"],
-        jpeg=_base64(cache.jpeg(record.id, image_index)),
-        regions=_boxes(shown),
-        names=[_region_name(record, row) if by_region else "" for row in rows],
-        tokens=_boxes(tokens[tokens["image"] == image_index]),
-        layers=[_cosines(layer, example.vectors(layer, pool=pool)[rows]) for layer in layers],
-        note=f"To keep the file small, this shows {' and '.join(limits)}." if limits else "",
-    )
-
-
-def _visual_tokens(example: Cache) -> pd.DataFrame:
-    """Their rows of the table, indexed as the stored rows are. None survive pooling."""
-    if example.settings["pool"]:
-        return pd.DataFrame(columns=["image", *BOX])
-    table = example.table()
-    return table.iloc[tile_tokens(table)]
-
-
-def _layers_within(budget_bytes: int, layers: Sequence[Layer], n_regions: int) -> list[Layer]:
-    """As many evenly spaced layers as fit, and always the last."""
-    layer_bytes = n_regions * (n_regions + 1) // 2
-    n_layers = np.clip(budget_bytes // layer_bytes, 1, len(layers))
-    last_to_first = np.linspace(len(layers) - 1, 0, n_layers).round().astype(int)
-    return [layers[index] for index in reversed(last_to_first)]
-
-
-def _region_name(record: Record, region: int) -> str:
-    labels = {name: values[region] for name, values in record.region_labels.items()}
-    return ", ".join(f"{name} {value}" for name, value in labels.items() if value is not None)
-
-
-def _boxes(table: pd.DataFrame) -> list[list[float]]:
-    return table[BOX].to_numpy(float).round(1).tolist()
-
-
-def _cosines(layer: Layer, x: Float[Tensor, "region d"]) -> LayerCosines:
-    unit = F.normalize(x.flatten(1), dim=1)
-    rows, columns = torch.tril_indices(len(x), len(x))
-    cosines = (unit @ unit.T)[rows, columns]
-    low = min(float(cosines.min()), 1 - 1e-6)
-    fractions = (cosines - low) / (1 - low)
-    steps = (fractions * 255).round().clamp(0, 255).to(torch.uint8)
-    return LayerCosines(name=str(layer), low=low, steps=_base64(steps.numpy().tobytes()))
-
-
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+def _merge(examples: dict[str, Shown], new: Shown, source: str) -> None:
+    """A view whose name is taken gets that of its `source` added."""
+    example = examples.setdefault(new["key"], {**new, "views": []})
+    example["picture"] = example["picture"] or new["picture"]
+    taken = {view["name"] for view in example["views"]}
+    for view in new["views"]:
+        name = f"{view['name']} ({source})" if view["name"] in taken else view["name"]
+        example["views"].append({**view, "name": name})

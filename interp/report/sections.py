@@ -1,59 +1,169 @@
-"""A folder of saved results as one section of a report."""
+"""A saved result, a figure or a table as one section of a report."""
 
-import base64
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
 
-from interp.display import number
+from interp.errors import InputError
+from interp.figures.annotations import PLACE_COLUMNS
+from interp.figures.files import read_png
+from interp.layers import Layer, by_depth
+from interp.probing.heads import Head
+from interp.report import terms
 from interp.results.about import About
+from interp.results.files import as_csv
 from interp.results.provenance import Provenance
+from interp.results.result import VIEWS
+from interp.results.shown_tables import ShownTable, shown_table
+from interp.results.views import Shown, as_base64
 
-_MAX_ROWS = 200
+MAX_DOWNLOAD_BYTES = 2_000_000
+
+
+@dataclass(frozen=True)
+class Download:
+    name: str
+    data: str | None
+    """As base64. None if it is too large for the page."""
+
+    @classmethod
+    def of(cls, name: str, data: bytes) -> "Download":
+        return cls(name, as_base64(data) if len(data) <= MAX_DOWNLOAD_BYTES else None)
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
-    columns: list[str]
-    rows: list[list[str]]
+    shown: ShownTable
+    definitions: dict[str, str] = field(default_factory=dict)
+    """Of its columns."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure."""
+
+    name: str
+    png: str
+    """As base64."""
+    size: tuple[int, int]
+    caption: str
+    curves: pd.DataFrame
+
+    @classmethod
+    def of(cls, name: str, data: bytes, caption: str | None = None) -> "Picture":
+        png = read_png(data)
+        return cls(name, as_base64(png.pixels), png.size, caption or png.caption, png.curves)
+
+    @property
+    def points(self) -> object:
+        """Its curves, as curves.js reads them."""
+        return json.loads(self.curves.to_json(orient="split", index=False, double_precision=12))
+
+    @property
+    def download(self) -> Download:
+        table = self.curves.rename(columns={"step": self.curves["along"].iloc[0]})
+        csv = as_csv(table.drop(columns=["along", *PLACE_COLUMNS]))
+        return Download.of(f"{self.name}-curves.csv", csv)
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    folder: str
-    notes: list[str]
-    origin: list[str]
+    folder: str = ""
+    findings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    figures: list[Picture] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    downloads: list[Download] = field(default_factory=list)
+    terms: dict[str, str] = field(default_factory=dict)
+    """Those of its own analysis."""
+    origin: list[str] = field(default_factory=list)
     """Sentences on what it was computed from, and how."""
-    tables: list[Table]
-    figures: dict[str, str]
-    """PNG in base 64, by name."""
+    provenance: Provenance | None = None
+    heads: dict[Layer, Head] = field(default_factory=dict)
+    examples: list[Shown] = field(default_factory=list)
+    """Both are for the explorer."""
+
+    @property
+    def text(self) -> str:
+        """All that a reader sees of it, apart from its tables."""
+        captions = [figure.caption for figure in self.figures]
+        curves = [
+            name for f in self.figures if len(f.curves) for name in f.curves["curve"].unique()
+        ]
+        return "\n".join([self.title, *self.findings, *self.notes, *captions, *curves])
 
 
 def read_section(folder: Path, name: str, about: About, not_found: list[str]) -> Section:
     """`not_found` has the kinds of source that could not be checked. A lost file gets a note."""
-    notes = list(about.notes)
-    tables = []
-    figures = {}
-    for stem in about.tables:
-        path = folder / f"{Path(stem).name}.csv"
-        try:
-            tables.append(_table(path))
-        except (OSError, ValueError):
-            notes.append(f"The table {path.name} is missing or cannot be read.")
+    notes = [note for note in about.notes if note not in about.findings]
+    figures = []
     for stem in about.figures:
         path = folder / f"{Path(stem).name}.png"
         try:
-            figures[stem] = base64.b64encode(path.read_bytes()).decode()
-        except OSError:
+            figures.append(Picture.of(stem, path.read_bytes()))
+        except (OSError, ValueError):
             notes.append(f"The figure {path.name} is missing.")
+    tables = []
+    for stem in about.tables:
+        path = folder / f"{Path(stem).name}.csv"
+        try:
+            shown = about.shown_tables.get(stem) or shown_table(pd.read_csv(path))
+        except (OSError, ValueError):
+            notes.append(f"The table {path.name} is missing or cannot be read.")
+        else:
+            meanings = terms.of_columns(shown["columns"], {**about.columns, **about.terms})
+            tables.append(Table(stem, shown, meanings))
+    paths = [folder / file for file in about.files if file.endswith(".csv")]
     origin = _origin(about.provenance)
     if not_found:
         kinds = " and ".join(dict.fromkeys(not_found))
         origin.append(f"Its {kinds} could not be found, so it may be out of date.")
-    return Section(about.title, name, notes, origin, tables, figures)
+    try:
+        heads = _heads(folder, about)
+        examples = json.loads((folder / VIEWS).read_bytes()) if VIEWS in about.files else []
+    except (OSError, ValueError, InputError):
+        notes.append("Some of its files cannot be read, so the explorer does not show it.")
+        heads = {}
+        examples = []
+    return Section(
+        title=about.title,
+        folder=name,
+        findings=list(about.findings),
+        notes=notes,
+        figures=figures,
+        tables=tables,
+        downloads=[_download(path) for path in paths if path.is_file()],
+        terms=dict(about.terms),
+        origin=origin,
+        provenance=about.provenance,
+        heads=heads,
+        examples=examples,
+    )
+
+
+def table_section(title: str, table: pd.DataFrame, findings: list[str]) -> Section:
+    """An index is shown if it has names, or anything but row numbers."""
+    if any(table.index.names) or not pd.api.types.is_integer_dtype(table.index):
+        table = table.reset_index(allow_duplicates=True)
+    download = Download.of("table.csv", as_csv(table))
+    tables = [Table("Table", shown_table(table))]
+    return Section(title, findings=findings, tables=tables, downloads=[download])
+
+
+def _download(path: Path) -> Download:
+    with path.open("rb") as file:
+        return Download.of(path.name, file.read(MAX_DOWNLOAD_BYTES + 1))
+
+
+def _heads(folder: Path, about: About) -> dict[Layer, Head]:
+    saved = [Path(name) for name in about.files if name.startswith("heads/")]
+    heads = [Head.load(folder / path.parent) for path in saved if path.suffix == ".json"]
+    by_layer = {head.layer: head for head in heads}
+    return {layer: by_layer[layer] for layer in by_depth(by_layer)}
 
 
 def _origin(provenance: Provenance | None) -> list[str]:
@@ -62,18 +172,3 @@ def _origin(provenance: Provenance | None) -> list[str]:
     sources = "; ".join(source.description for source in provenance.sources)
     options = ", ".join(f"{name}={value!r}" for name, value in provenance.options.items())
     return [f"Computed from {sources or 'no data of yours'}.", f"Options: {options}."]
-
-
-def _table(path: Path) -> Table:
-    table = pd.read_csv(path, keep_default_na=False, na_values=[""])
-    shown = table.head(_MAX_ROWS).itertuples(index=False)
-    name = path.stem
-    if len(table) > _MAX_ROWS:
-        name += f" (the first {_MAX_ROWS} of {len(table)} rows)"
-    return Table(name, list(table), [[_cell(value) for value in row] for row in shown])
-
-
-def _cell(value: object) -> str:
-    if pd.isna(value):
-        return ""
-    return number(value) if isinstance(value, float) else str(value)

@@ -2,16 +2,18 @@
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from interp.defaults import VERSION
 from interp.results.files import write_json
 from interp.results.provenance import Provenance, Source
+from interp.results.shown_tables import ShownTable
 
 ABOUT = "about.json"
 _FORMAT = "interp-result"
+_FOR_THE_REPORT = ("findings", "shown_tables", "columns", "terms")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ class About:
     """Release 0.1 recorded none."""
     relative_paths: Sequence[str | None] = ()
     """The way from this folder to each source, which stays true if they are moved together."""
+    findings: Sequence[str] = ()
+    """The sentences that a report opens with."""
+    shown_tables: Mapping[str, ShownTable] = field(default_factory=dict)
+    columns: Mapping[str, str] = field(default_factory=dict)
+    terms: Mapping[str, str] = field(default_factory=dict)
+    """The meanings of its tables' columns, and of its own words."""
     format_1_cache: str | None = None
     """All that release 0.1 recorded: a hash of the manifest of the cache around it."""
 
@@ -61,6 +69,7 @@ def read_about(folder: Path) -> About | None:
             files=[name for name in fields["files"] if _lies_inside(name)],
             provenance=Provenance(recorded["analysis"], recorded["options"], sources),
             relative_paths=fields["relative_paths"],
+            **{name: fields[name] for name in _FOR_THE_REPORT if name in fields},
         )
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -9,9 +9,13 @@ import pandas as pd
 from caches import digest
 
 
+def as_csv(table: pd.DataFrame) -> bytes:
+    """Text that a spreadsheet would run as a formula begins with an apostrophe."""
+    return str(table.map(_inert).rename(columns=_inert).to_csv(index=False)).encode()
+
+
 def write_table(table: pd.DataFrame, path: Path) -> None:
-    """CSV in which text that a spreadsheet would run as a formula begins with an apostrophe."""
-    table.map(_inert).rename(columns=_inert).to_csv(path, index=False)
+    path.write_bytes(as_csv(table))
 
 
 def _inert(value: object) -> object:

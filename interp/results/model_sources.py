@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from caches import digest
+from interp.display import data_phrase
 from interp.encoding.prompts import Prompt
 from interp.encoding.regions import regions_of
 from interp.errors import listed
@@ -19,7 +20,7 @@ def model_source(model: Model) -> Source:
     is_local = model.recipe.revision is None and not is_random and model.reloadable
     is_whole = not (model.adapter or model.recipe.tower)
     path = str(model.folder.resolve()) if is_local and is_whole and model.folder else None
-    return Source("model", f"{name} (weights {weights:.8})", weights, path)
+    return Source("model", f"{name} (weights {weights:.8})", weights, path, model=name)
 
 
 def model_options(model: Model) -> dict[str, Json]:
@@ -34,7 +35,9 @@ def model_options(model: Model) -> dict[str, Json]:
 def examples_source(prompts: Sequence[Prompt]) -> Source:
     ids = [prompt.example.id for prompt in prompts]
     fingerprint = digest(*(_content(prompt) for prompt in prompts))
-    return Source("examples", f"{len(ids):,} examples: {listed(ids, 3)}", fingerprint)
+    names = dict.fromkeys(filter(None, (prompt.example.data_name for prompt in prompts)))
+    data = data_phrase(len(ids), names, has_images=any(prompt.pictures for prompt in prompts))
+    return Source("examples", f"{len(ids):,} examples: {listed(ids, 3)}", fingerprint, data=data)
 
 
 def _content(prompt: Prompt) -> str:

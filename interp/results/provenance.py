@@ -2,13 +2,15 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from caches import digest
-from interp.cache.reading import Cache
+from caches import Store, digest
+from interp.cache.reading import Cache, Record
+from interp.display import joined
 from interp.models.checkpoint import file_sha256
 from interp.text import Json
 
@@ -23,6 +25,9 @@ class Source:
     """Where it lay, if it can be looked at again to see whether it has changed."""
     site: str | None = None
     """Of a cache."""
+    model: str | None = None
+    data: str | None = None
+    """The name of its model, and its examples in a few words, as far as it has them."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,13 @@ class Provenance:
         plain = json.loads(json.dumps(self.options, default=_as_json))
         object.__setattr__(self, "options", plain)
 
+    @property
+    def subject(self) -> str:
+        """The model and the data, as figures name them."""
+        models = joined(source.model for source in self.sources if source.model)
+        data = joined(source.data for source in self.sources if source.data)
+        return " on ".join(filter(None, [models, data]))
+
     def repeats(self, earlier: "Provenance") -> bool:
         """Whether it is the same analysis, with the same options, of the same content."""
         same_question = (self.analysis, self.options) == (earlier.analysis, earlier.options)
@@ -50,18 +62,26 @@ def _as_json(value: object) -> object:
 
 def cache_sources(caches: Iterable[Cache]) -> list[Source]:
     """The whole caches that these are parts of, once each. `subset_option` says which parts."""
-    distinct = {(cache.store, cache.site): cache for cache in caches}
-    return [_cache_source(cache) for cache in distinct.values()]
+    parts: dict[tuple[Store, str], dict[str, Record]] = defaultdict(dict)
+    for cache in caches:
+        parts[cache.store, cache.site] |= {record.id: record for record in cache.examples}
+    return [
+        _cache_source(Cache(store, list(records.values()), site))
+        for (store, site), records in parts.items()
+    ]
 
 
-def _cache_source(cache: Cache) -> Source:
-    whole = Cache(cache.store, site=cache.site)
+def _cache_source(used: Cache) -> Source:
+    whole = Cache(used.store, site=used.site)
     settings = whole.settings
     description = (
         f"{len(whole):,} examples from {whole.model_name} (weights {settings['weights']:.8}, "
         f"{settings['dtype']}), {settings['tokens']} tokens, site {whole.site}"
     )
-    return Source("cache", description, whole.fingerprint, str(cache.folder.resolve()), cache.site)
+    path = None if used.is_temporary else str(used.folder.resolve())
+    return Source(
+        "cache", description, whole.fingerprint, path, used.site, used.model_name, used.data_name
+    )
 
 
 def subset_option(cache: Cache) -> str:

@@ -32,6 +32,15 @@ _LEGENDS = {"cka": "Debiased linear CKA", "mutual-knn": "Share of nearest neighb
 
 @dataclass(frozen=True, repr=False)
 class Alignment(Result):
+    """How alike two models or sites arrange the same rows.
+
+    Columns:
+        layer, other_layer: A layer of each cache.
+        value, low, high: The metric, with a 95% interval over groups.
+        chance: What unrelated rows would give.
+        n_rows, n_groups: How many were compared.
+    """
+
     table: pd.DataFrame
     """A line for each pair of layers: `value`, `low`, `high`, `chance`, `n_rows` and `n_groups`."""
     metric: str
@@ -43,11 +52,6 @@ class Alignment(Result):
         """The first cache's layers down, and the second's across."""
         down, across = (self.table[column].unique() for column in ("layer", "other_layer"))
         return pd.DataFrame(self.table["value"].to_numpy().reshape(len(down), -1), down, across)
-
-    @property
-    def figure(self) -> Figure:
-        down, across = (f"Layer of {name}" for name in self.names)
-        return figures.matrix(self.matrix, x=across, y=down, legend=_LEGENDS[self.metric])
 
     def contents(self) -> Contents:
         closest = self.table.loc[self.table.groupby("layer", sort=False)["value"].idxmax()]
@@ -63,8 +67,12 @@ class Alignment(Result):
             [note],
             {"closest": closest},
             {"alignment": self.table},
-            {"alignment": lambda: self.figure},
+            {"alignment": self._draw},
         )
+
+    def _draw(self) -> Figure:
+        down, across = (f"Layer of {name}" for name in self.names)
+        return figures.matrix(self.matrix, x=across, y=down, legend=_LEGENDS[self.metric])
 
 
 @checked(other=CACHE, metric=one_of(*_LEGENDS), k=COUNT)
@@ -78,11 +86,11 @@ def alignment(
     max_rows: int = 1000,
     seed: int = 0,
 ) -> Alignment:
-    """Every layer of one cache against every layer of the other, with intervals over groups.
+    """Every layer of one cache against every layer of the `other`, with intervals over groups.
 
-    "mutual-knn" is the share of a row's `k` nearest rows, by centred cosine, that are the same in
-    both (Huh et al., 2024). In both metrics a row is compared only with rows of other groups.
-    Rows are chosen and paired as in `layer_cka`.
+    The `metric` is "cka", or "mutual-knn": the share of a row's `k` nearest rows, by centred
+    cosine, that are the same in both (Huh et al., 2024). In both metrics a row is compared only
+    with rows of other groups. `max_rows` and `pair_by` choose and pair rows as in `layer_cka`.
     """
     rows = paired_rows(cache, other, pair_by, max_rows, seed)
     if metric == "cka":

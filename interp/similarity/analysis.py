@@ -24,9 +24,9 @@ from interp.results.provenance import Provenance, cache_sources, subset_option
 from interp.results.result import Contents, Result
 from interp.similarity.cka import layer_cka
 from interp.similarity.class_matrix import class_matrix
-from interp.similarity.curves import Contrast, measure_curves
+from interp.similarity.curves import Contrast, measure_curves, similarity_curves
 from interp.similarity.differences import differences_table
-from interp.similarity.findings import findings, headline
+from interp.similarity.findings import findings, headline, trends
 from interp.similarity.labels import default_by, default_label
 from interp.text import Label
 
@@ -39,6 +39,8 @@ _MAX_CLASSES_DRAWN = 24
 
 @dataclass(frozen=True, repr=False)
 class Similarity(Result):
+    """Similarity by layer, with findings, heatmaps and CKA."""
+
     curves: pd.DataFrame
     """The table of `similarity_curves`."""
     differences: pd.DataFrame
@@ -88,15 +90,25 @@ class Similarity(Result):
                 figures.matrix, scores, x=across, y="Layer", legend="Debiased linear CKA"
             )
         tables = {"headline": self.table, **self.more_tables}
-        return Contents(self.title, self.notes, tables, long_tables, drawings)
+        return Contents(
+            self.title,
+            self.notes,
+            tables,
+            long_tables,
+            drawings,
+            findings=list(findings(self.curves)) or None,
+            defined_by=[similarity_curves],
+        )
 
     def _curve_figures(self) -> dict[str, Callable[[], Figure]]:
-        drawings: dict[str, Callable[[], Figure]] = {
-            f"heatmaps-{file_name(id)}": partial(figures.heatmaps, self.cache, id, region)
-            for id, region in self.references.items()
-        }
-        for kind in self.curves["kind"].unique():
-            drawings[kind] = partial(figures.similarity, self.curves, kind, beside=self.beside)
+        main, *others = sorted(self.curves["kind"].unique(), key=lambda kind: kind != "gap")
+        of_kind = partial(figures.similarity, self.curves, beside=self.beside)
+        drawings: dict[str, Callable[[], Figure]] = {main: partial(of_kind, main)}
+        for id, region in self.references.items():
+            drawings[f"heatmaps-{file_name(id)}"] = partial(
+                figures.heatmaps, self.cache, id, region
+            )
+        drawings |= {kind: partial(of_kind, kind) for kind in others}
         if "gap" in drawings and "centred" in self.curves:
             drawings["cosines"] = partial(figures.cosines, self.curves)
         return drawings
@@ -127,9 +139,9 @@ def similarity_analysis(
 ) -> Similarity:
     """`similarity_curves` as a result, with findings, heatmaps and, with `controls`, CKA.
 
-    The caches `beside`, such as one of random weights, are measured alike and drawn alongside.
-    Heatmaps show how like `region` the other regions are, in `example` or else in the first
-    example of each condition.
+    `by`, `classes`, `leave_out` and `contrasts` are as there. The caches `beside`, such as one of
+    random weights, are measured alike and drawn alongside. Heatmaps show how like `region` the
+    other regions are, in `example` or else in the first example of each condition.
     """
     cache = open_cache(cache)
     others = {name: open_cache(other).at(cache.site) for name, other in (beside or {}).items()}
@@ -160,7 +172,8 @@ def similarity_analysis(
     notes = [
         f"{cache.model_name} at layer {chosen_layers[-1]}, comparing {compared}, with 95% "
         "intervals over groups.",
-        *findings(curves, differences),
+        *findings(curves),
+        *trends(curves, differences),
     ]
     if "null" in headline(curves):
         notes.append("null is what would give a difference anyway, and excess is value minus null.")

@@ -27,9 +27,9 @@ def layer_cka(
     """CKA of each layer of `cache` (down) with each of `other` or of itself (across).
 
     Rows are regions if both caches have them, and else the means of examples. At most `max_rows`
-    are drawn. Examples are paired by "id" or by "content". "auto" is by id, unless ids are row
-    numbers and most examples are in both caches, some under other numbers. Only pairs of rows
-    from different groups count, so unrelated layers score near 0, and can score slightly less.
+    are drawn. `pair_by` pairs examples by "id" or by "content". "auto" is by id, unless ids are row
+    numbers and most examples are in both caches, some under other numbers. Only pairs of rows from
+    different groups count, so unrelated layers score near 0, and can score slightly less.
     """
     rows = paired_rows(cache, other or cache, pair_by, max_rows, seed)
     scores = cka_estimates(rows, analysis_device(device))[..., 0]

@@ -33,6 +33,13 @@ MAX_WIDTH = 2**14
 
 @dataclass(frozen=True, repr=False)
 class Components(Result):
+    """Rows along their principal components.
+
+    Columns:
+        pc*: The row along each component.
+        component, share_of_variance: How much of the rows' variance lies along it.
+    """
+
     table: pd.DataFrame
     """The table of the rows, with `pc1`, `pc2` and so on."""
     components: Float[Tensor, "component d"]
@@ -44,20 +51,17 @@ class Components(Result):
     title: str
     provenance: Provenance
 
-    @property
-    def figure(self) -> Figure:
-        shares = self.explained.tolist()
-        return figures.components(self.table, shares, label=self.label, title=self.title)
-
     def contents(self) -> Contents:
         note = (
             f"{len(self.explained)} components of {len(self.table):,} rows explain "
             f"{self.explained.sum():.1%} of their variance."
         )
         tables = {"explained": self.explained.reset_index()}
-        return Contents(
-            self.title, [note], tables, {"pca": self.table}, {"pca": lambda: self.figure}
-        )
+        return Contents(self.title, [note], tables, {"pca": self.table}, {"pca": self._draw})
+
+    def _draw(self) -> Figure:
+        shares = self.explained.tolist()
+        return figures.components(self.table, shares, label=self.label, title=self.title)
 
 
 @checked(n_components=COUNT)
@@ -70,7 +74,7 @@ def pca(
     pool: str | None = None,
     device: str | torch.device = "auto",
 ) -> Components:
-    """The rows along their leading principal components, coloured by `label` in the figure.
+    """The rows along their first `n_components` principal components, coloured by `label`.
 
     Rows are chosen as in `top_examples`, without stray ones at position 0, and are streamed.
     """
@@ -113,7 +117,7 @@ def pca(
         mean.cpu(),
         pd.Series(shares.cpu().numpy(), names, name="share_of_variance"),
         column,
-        f"{cache.model_name} at layer {layer}",
+        f"Principal components at layer {layer}",
         Provenance("pca", {**options, "examples": subset_option(cache)}, cache_sources([cache])),
     )
 

@@ -13,6 +13,7 @@ from interp.cache.first_tokens import without_stray_first_tokens
 from interp.cache.reading import Cache, Record, open_cache
 from interp.devices import analysis_device
 from interp.errors import InputError, listed
+from interp.figures.annotations import SUBJECT
 from interp.layers import Layers, choose_layers, depth
 from interp.similarity.controls import RawInputs, columns_of, measure_plain, measure_with_controls
 from interp.similarity.differences import Gap
@@ -55,6 +56,31 @@ def similarity_curves(
     in the measures' names, and those in `leave_out` take no part in `separation`. `controls` adds
     each difference's null, the same measures on raw pixels or words, and centred and standardised
     cosine. Nothing is drawn at random, so `seed` changes nothing.
+
+    `contrasts` adds slopes by name: each function gives a centred regressor for an example's pairs.
+
+    Columns:
+        condition, kind, measure: The value of `by`, and which pairs are compared.
+        layer, normed: The layer. "final" has the last layer's number, with `normed` true.
+        value, low, high: The mean cosine or the difference, with a 95% interval over groups.
+        excess*: The value minus its null, with its interval.
+        pixels*, words*: The same measure on raw pixels or on word counts, with no model.
+        token_pixels*: The excess that there would be if each token held only its own pixels.
+        centred*, standardised*: The same measure in those cosines, with its interval and null.
+        beyond_controls: Whether the difference exceeds its null, and the input does not show it.
+        n_groups, n_pairs: What the line rests on.
+
+    Terms:
+        separation: Within an image, the cosine of two regions of one class minus that of two
+            classes.
+        class-gap: Across groups, the cosine of two rows of one class minus that of two classes.
+        coordinate-gap: Across images, the cosine of regions at one place minus that at two places.
+        distance-gap: Within an image, the cosine of neighbours minus that of distant regions.
+        corridor-slope: In a maze, the change in cosine for each step along the corridors, at equal
+            straight-line distance.
+        null: What a difference would be anyway, from shared tokens or from where classes lie.
+        centred: After subtracting the mean of all rows.
+        standardised: After also dividing each dimension by its spread.
     """
     cache = open_cache(cache)
     label = label or default_label(cache, by or "condition")
@@ -128,7 +154,9 @@ def measure_curves(
         raise InputError(
             "There are no pairs to compare: it takes examples from two or more groups."
         )
-    return Measured(pd.DataFrame(lines), gaps)
+    curves = pd.DataFrame(lines)
+    curves.attrs[SUBJECT] = cache.subject
+    return Measured(curves, gaps)
 
 
 def _matrices(

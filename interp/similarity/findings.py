@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from interp.display import layer_names
+from interp.display import layer_names, significant
 
 _COLUMNS = (
     *("condition", "measure", "value", "low", "high", "null", "excess_low", "excess_high"),
@@ -12,6 +12,13 @@ _COLUMNS = (
 )
 _MAX_CONDITIONS = 4
 _NOTHING = "cannot be told from 0"
+_QUESTIONS = {
+    "separation": "Within an image, are regions of one class more alike?",
+    "class-gap": "Across groups, are rows of one class more alike?",
+    "coordinate-gap": "Across images, are regions at the same place more alike?",
+    "distance-gap": "Are neighbouring regions more alike than distant ones?",
+    "corridor-slope": "Does similarity follow the corridors?",
+}
 
 
 def headline(curves: pd.DataFrame) -> pd.DataFrame:
@@ -25,22 +32,40 @@ def _deepest_differences(curves: pd.DataFrame) -> pd.DataFrame:
     return (differences if len(differences) else deepest).reset_index(drop=True)
 
 
-def findings(curves: pd.DataFrame, differences: pd.DataFrame) -> Iterator[str]:
-    """A sentence for each difference, which joins the conditions that agree."""
+def findings(curves: pd.DataFrame) -> Iterator[str]:
+    """A question and its answer for each difference. Conditions that agree are joined."""
+    layer = layer_names(curves).iloc[-1]
+    for measure, lines in _judged(curves):
+        conclusions = lines.apply(_conclusion, axis=1)
+        parts = [
+            conclusion if len(alike) == len(lines) else f"{conclusion} in {_names(alike)}"
+            for conclusion, alike in lines["condition"].groupby(conclusions, sort=False)
+        ]
+        first = lines.iloc[0]
+        value = significant(first["value"])
+        if pd.notna(first["low"]):
+            value += f" ({significant(first['low'])} to {significant(first['high'])})"
+        where = f" in the condition {first['condition']}" if len(lines) > 1 else ""
+        at = "the final layer" if layer == "final" else f"layer {layer}"
+        answer = f"At {at}, {measure} {'; '.join(parts)}. It is {value}{where}."
+        yield f"{_QUESTIONS.get(measure, '')} {answer}".strip()
+
+
+def trends(curves: pd.DataFrame, differences: pd.DataFrame) -> Iterator[str]:
+    """How each difference that is there changes with depth, and between two conditions."""
+    layer = layer_names(curves).iloc[-1]
+    for measure, lines in _judged(curves):
+        if (lines.apply(_conclusion, axis=1) != _NOTHING).all():
+            contrasts = [*_contrasts(differences[differences["measure"] == measure], layer)]
+            yield from [f"{measure}: {' '.join(contrasts)}"] if contrasts else ()
+
+
+def _judged(curves: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """By measure, the deepest lines of those that have controls."""
     lines = _deepest_differences(curves)
     if "beyond_controls" not in lines:
-        return
-    lines = lines[lines["beyond_controls"].notna()]
-    layer = layer_names(curves).iloc[-1]
-    for measure, of_measure in lines.groupby("measure", sort=False):
-        conclusions = of_measure.apply(_conclusion, axis=1)
-        parts = [
-            conclusion if len(alike) == len(of_measure) else f"{conclusion} in {_names(alike)}"
-            for conclusion, alike in of_measure["condition"].groupby(conclusions, sort=False)
-        ]
-        contrasts = _contrasts(differences[differences["measure"] == measure], layer)
-        is_there = (conclusions != _NOTHING).all()
-        yield " ".join([f"{measure} {'; '.join(parts)}.", *(contrasts if is_there else ())])
+        return []
+    return list(lines[lines["beyond_controls"].notna()].groupby("measure", sort=False))
 
 
 def _conclusion(line: pd.Series) -> str:

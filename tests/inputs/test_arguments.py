@@ -29,6 +29,7 @@ WRONG_FIELDS = {
     "token_labels": [[1], {"a": 1}],
     "reply": ["Yes"],
     "labels_as_typed": [5],
+    "data_name": [5],
     "origin": [5],
 }
 WRONG_ARGUMENTS = {
@@ -45,6 +46,7 @@ WRONG_ARGUMENTS = {
     "bos": ["<s>"],
     "date": ["today"],
     "prefill": [1],
+    "data_name": [1],
     "limit": [0, -1, 1.5, True],
     "sample": [0, 0.1],
     "seed": [None, -1],

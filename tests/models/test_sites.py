@@ -87,7 +87,7 @@ def test_it_is_pooled_onto_regions_and_analysed(tiny):
     edit = interp.edits.erase(eraser, layer=2)
     erased = interp.capture(model, examples, site="heads", layers=[2], edits=edit)
     assert error(erased.vectors(2).flatten(1), eraser(cache.vectors(2).flatten(1).double())) < 1e-3
-    assert "Explorer" in interp.make_report(cache).html
+    assert "Explore the examples" in interp.make_report(cache).html
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text", "gemma2"])

@@ -119,7 +119,7 @@ def test_an_intervention_is_tied_to_its_weights_and_its_inputs(tmp_path):
     sweep = interp.patching_sweep(interp.load_model(folder), source, into, ("!", "?"), layers=[1])
     sweep.save(tmp_path / "run/patch", inputs=[inputs])
     assert about(tmp_path / "run/patch")["provenance"]["options"]["answers"] == ["!", "?"]
-    assert "Patch: " in interp.make_report(tmp_path / "run").html
+    assert "Activation patching" in interp.make_report(tmp_path / "run").html
     inputs.write_text("[]")
     with pytest.raises(interp.InputError, match="its file has changed"):
         interp.make_report(tmp_path / "run")
@@ -131,13 +131,13 @@ def test_an_intervention_is_tied_to_its_weights_and_its_inputs(tmp_path):
 def test_a_foreign_about_or_a_lost_figure_does_not_break_the_report(cache):
     out = interp.fit_probes(cache, "side", layers=[1]).save(cache.folder / "probe")
     (out / "probe.png").unlink()
-    (out / "best.csv").write_text("")
+    (out / "heads/1/head.json").write_text("")
     for name, text in enumerate(["[1]", '{"title": "My site"}', "not json", '"figures"']):
         (cache.folder / str(name)).mkdir()
         (cache.folder / str(name) / "about.json").write_text(text)
     report = interp.make_report(cache.folder)
     assert len(report.notes) == 4 and "The figure probe.png is missing." in report.html
-    assert "The table best.csv is missing or cannot be read." in report.html
+    assert "Some of its files cannot be read" in report.html
 
 
 def test_a_result_of_release_0_1_is_shown_while_its_cache_is_unchanged(tmp_path):
@@ -176,7 +176,7 @@ def test_the_result_of_an_earlier_cache_in_the_same_place_is_kept(cache, tiny, t
     other = interp.capture(tiny("llama"), ROWS, out=cache.folder, overwrite=True)
     interp.fit_probes(other, "side", layers=[1]).save(tmp_path / "run/probe")
     assert (tmp_path / "run/probe/earlier/other-source/probe.csv").read_bytes() == first
-    assert interp.make_report(tmp_path / "run").html.count("Probe for side") == 1
+    assert interp.make_report(tmp_path / "run").html.count("<h2>Probe for side") == 1
 
 
 def test_other_masks_in_the_same_boxes_change_the_fingerprint(tiny):

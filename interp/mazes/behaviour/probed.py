@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from interp import figures
 from interp.cache.reading import Cache
 from interp.capturing.run import capture
+from interp.figures.maps import five_layers
 from interp.mazes.behaviour.questions import Question
 from interp.mazes.behaviour.tables import by_condition, count_text, interval_over_mazes
 from interp.mazes.image_study import cell_labels
@@ -57,7 +57,7 @@ def _capture_cells(
         )
         for question in questions
     ]
-    layers = figures.five_layers([*range(model.n_layers + 1), "final"])
+    layers = five_layers([*range(model.n_layers + 1), "final"])
     return capture(model, examples, layers=layers, pool="regions", out=out, overwrite=overwrite)
 
 

@@ -85,8 +85,9 @@ def run_behaviour(
 ) -> Behaviour:
     """Score a model, or a file of `replies`, or with neither the known solutions.
 
-    `mazes` are by default the fixed twelve. Each file in `prompts` replaces the built-in prompt
-    of its name, as in lookup.txt.
+    `experiment` names those of docs/studies.md, and `thinking` lets the model think first. `mazes`
+    are by default the fixed twelve. Each file in `prompts` replaces the built-in prompt of its
+    name, as in lookup.txt.
     """
     if experiment not in (*EXPERIMENTS, "all"):
         raise InputError(

@@ -68,7 +68,8 @@ def generate(
 ) -> Maze:
     """A maze with a wall border and exactly one way to E. S is at (1, 1) unless `move_start`.
 
-    Each control is a value or inclusive (low, high) bounds. Corridors lie on every other row and
+    `size` is its side in cells. Each of `solution_length`, `decision_points`, `dead_ends` and
+    `density` is a value or inclusive (low, high) bounds. Corridors lie on every other row and
     column, so solution lengths are even, and a single density is met to within a cell.
     """
     if size % 2 == 0 or not 5 <= size <= MAX_SIZE:
@@ -189,7 +190,10 @@ def _branch(
 def graded(
     n_mazes: int = 12, *, size: int = 13, seed: int = 0, move_start: bool = False
 ) -> list[Maze]:
-    """Distinct mazes spread evenly over four levels, whose bounds scale with the size."""
+    """`n_mazes` distinct mazes, spread evenly over four levels whose bounds scale with `size`.
+
+    S is at (1, 1) unless `move_start`.
+    """
     if n_mazes < 1:
         raise InputError(f"The number of mazes must be at least 1, not {n_mazes}.")
     mazes: dict[Maze, None] = {}  # a set that keeps its order

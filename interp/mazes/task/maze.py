@@ -190,7 +190,7 @@ def looks_like_mazes(text: str) -> bool:
 
 @checked()
 def read_mazes(path: str | os.PathLike[str]) -> list[Maze]:
-    """The mazes of a text file. Blank lines separate them, and a line of words is a title."""
+    """The mazes in the file `path`. Blank lines separate them, and a line of words is a title."""
     path = Path(path)
     lines = ["" if _is_title(line) else line for line in read_text(path).split("\n")]
     blocks = re.split(r"\n\s*\n", "\n".join(lines).strip())

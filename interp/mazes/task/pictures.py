@@ -37,7 +37,10 @@ def cell_boxes(maze: Maze, *, axes: bool, cell_size: int = CELL_SIZE) -> Boxes:
 
 @checked()
 def draw(maze: Maze, *, axes: bool = False, cell_size: int = CELL_SIZE) -> Image.Image:
-    """`cell_size` is in pixels. With `axes`, numbers fill a 32-pixel margin above and left."""
+    """A `maze` as a PIL image.
+
+    `cell_size` is in pixels. With `axes`, numbers fill a 32-pixel margin above and left.
+    """
     frame = _frame(maze, axes, cell_size)
     image = Image.new("RGB", (frame.width, frame.height), "white")
     pen = ImageDraw.Draw(image)

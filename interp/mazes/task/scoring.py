@@ -31,10 +31,11 @@ class Score:
 def score(
     maze: Maze, reply: str, *, answer: str = "moves", finished: bool = True, axes: bool = True
 ) -> Score:
-    """A pass reaches E without entering a wall; whatever follows E is ignored.
+    """Mark a `reply` to a `maze`. It passes if it reaches E without entering a wall.
 
-    `answer` is "moves" or "runs" after FINAL ANSWER, free "prose", or a "polyline" of points on
-    a picture with or without `axes`. `finished` is False if the token limit cut the reply off.
+    Whatever follows E is ignored. `answer` is "moves" or "runs" after FINAL ANSWER, free "prose",
+    or a "polyline" of points on a picture with or without `axes`. `finished` is False if the token
+    limit cut the reply off.
     """
     if answer not in ANSWERS:
         raise InputError(f"There is no answer format {answer!r}. Use {listed(ANSWERS)}.")
