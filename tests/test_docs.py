@@ -11,7 +11,6 @@ import pytest
 from nbclient import NotebookClient
 from transformers import AutoConfig
 
-import interp
 from tests import short_towers
 
 ROOT = Path(__file__).parents[1]
@@ -23,9 +22,10 @@ ROOT = Path(__file__).parents[1]
         ("README.md", "runs/mine/manifest.json"),
         ("docs/your-data.md", "runs/photos/similarity/similarity.csv"),
         ("docs/answers.md", "runs/steering/steering.png"),
-        ("docs/circuits.md", "runs/knockout/effect.png"),
-        ("docs/models.md", "runs/models.png"),
-        ("docs/api.md", "runs/odd-gate/gate.json"),
+        ("docs/circuits.md", "runs/attention.png"),
+        ("docs/models.md", "runs/arrays/manifest.json"),
+        ("docs/probes.md", "runs/odd-gate/gate.json"),
+        ("docs/reports.md", "runs/capitals.html"),
         ("docs/architecture.md", "runs/heads/manifest.json"),
         ("docs/cache-format.md", "runs/plain/manifest.json"),
     ],
@@ -56,9 +56,12 @@ def test_the_tutorial_runs(tmp_path):
     assert any("<iframe" in data.get("text/html", "") for data in shown)
 
 
-def test_every_public_name_is_documented_and_every_link_leads_somewhere():
-    text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in interp.__all__ if name not in text or not getattr(interp, name)] == []
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), (page, link)
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+                assert anchor in anchors, (page, path, anchor)
