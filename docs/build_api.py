@@ -68,7 +68,7 @@ TOPICS = {
     "Answers": "generate answer_logprobs token_logprobs logit_difference score",
     "Edits": "edits edits.add edits.patch edits.ablate edits.erase edits.project_out "
     "edits.set_feature edits.block_attention edits.random_like activations fit_eraser "
-    "compare_erasure",
+    "compare_edits compare_erasure",
     "Steering": "steering_vectors mean_difference sum_of_heads steering_sweep steering_study "
     "steer_by_head steer_by_means compare_steering",
     "Sweeps": "patching_sweep ablation_sweep knockout_sweep path_patching_sweep logit_attribution",

@@ -35,6 +35,7 @@ from .interventions.comparisons import compare_steering as compare_steering
 from .interventions.comparisons import steer_by_head as steer_by_head
 from .interventions.comparisons import steer_by_means as steer_by_means
 from .interventions.direct_effects import logit_attribution as logit_attribution
+from .interventions.edit_comparison import compare_edits as compare_edits
 from .interventions.head_sums import sum_of_heads as sum_of_heads
 from .interventions.knockout import knockout_sweep as knockout_sweep
 from .interventions.paths import path_patching_sweep as path_patching_sweep

@@ -25,7 +25,7 @@ def test_figures_name_the_model_and_the_file(tiny, tmp_path):
         assert " ".join(figure.get_supxlabel().split()).endswith("on 20 texts (my.csv)")
         assert model.name in "".join(figure.get_supxlabel().split())
     assert "on 10 texts" in " ".join(
-        interp.pca(cache.by("odd")["1"], layer=1).figure.get_supxlabel().split()
+        interp.pca(cache.by("odd")[1], layer=1).figure.get_supxlabel().split()
     )
 
 
@@ -53,3 +53,11 @@ def test_a_matrix_spaces_uneven_layers_truly_and_prints_a_small_one():
     assert all(int(tick.get_text()) == tick.get_position()[1] for tick in axes.get_yticklabels())
     (axes, _) = interp.figures.matrix(table.head(2), x="Head", y="Layer", legend="Effect").axes
     assert [text.get_text() for text in axes.texts] == ["0.00", "0.10", "0.20", "0.30"]
+
+
+def test_a_decoder_continues_where_its_tower_ends():
+    curve = pd.DataFrame(
+        {"layer": [0, 4, 4], "normed": [False, False, True], "score": 0.5, "low": 0.4, "high": 0.6}
+    )
+    (axes,) = interp.figures.by_depth({"a": [curve, curve]}, legend="Accuracy").axes
+    assert [line.get_xdata().tolist() for line in axes.lines[:2]] == [[0, 4], [4, 8]]

@@ -3,6 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import interp
@@ -16,14 +17,14 @@ SMALL = {
     "function_vector": ("gpt2", "capitals", 14, "zero-shot/steering.png"),
     "reply_monitor": ("qwen2", "questions", 60, "monitor/monitor.png"),
     "object_reading": ("qwen3_vl", "objects", 3, "knockout/effect.png"),
-    "locating_heads": ("smolvlm", "shapes", 6, "by-depth.png"),
+    "locating_heads": ("smolvlm", "shapes", 6, "alignment/alignment.png"),
 }
 """The tiny model, or None for the real one, the data, their size, and the main figure."""
 
 
 @pytest.mark.parametrize("name", SMALL)
 def test_a_recipe_runs(name, checkpoint, tmp_path, monkeypatch):
-    """Its own data reach it as a file, as a user's would."""
+    """Its own data are written to a file and read from there, as a user's are."""
     monkeypatch.syspath_prepend(RECIPES)
     family, maker, n, figure = SMALL[name]
     options = {"model": str(checkpoint(family))} if family else {}
@@ -37,6 +38,10 @@ def test_a_recipe_runs(name, checkpoint, tmp_path, monkeypatch):
     assert (tmp_path / "run" / figure).exists()
     page = (tmp_path / "run/report.html").read_text()
     assert f"({maker}." in page and "out of date" not in page and "is left out" not in page
+    if name == "indirect_object":  # on real GPT-2, and with heads that Wang et al. name
+        assert "Path patching to the queries of 9." in page
+        direct = pd.read_csv(tmp_path / "run/to-logits/paths.csv").set_index(["layer", "head"])
+        assert (direct["effect"].idxmax(), direct["effect"].idxmin()) == ((9, 9), (10, 7))
 
 
 def test_every_recipe_is_tested_and_has_its_figure_in_the_docs():

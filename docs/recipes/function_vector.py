@@ -1,11 +1,12 @@
 """A function vector from a few heads (Todd et al., 2024)."""
 
+from functools import partial
 from pathlib import Path
 
+import made_data
 import tyro
 
 import interp
-import made_data
 
 
 def main(
@@ -19,21 +20,23 @@ def main(
     loaded = interp.load_model(model)
     examples = interp.read_examples(file, template="{input} ->", chat=False)
     train, test = examples[0::2], examples[1::2]
-    clean = interp.few_shot(train, "output", n_shots=5, separator="\n")
-    shuffled = interp.few_shot(train[:24], "output", n_shots=5, separator="\n", shots=train, shuffled=True)
+    with_shots = partial(interp.few_shot, answer="output", n_shots=5, shots=train, separator="\n")
+    clean = with_shots(train)
+    shuffled = with_shots(train[:24], shuffled=True)
 
     # Which heads bring the task back, if they are given their mean output on clean prompts?
-    heads = interp.ablation_sweep(
-        loaded, shuffled, "output", site="heads", over=["last"], reference=clean, metric="logprob", controls=False
-    )
+    patch = partial(interp.ablation_sweep, reference=clean, metric="logprob", controls=False)
+    heads = patch(loaded, shuffled, "output", site="heads", over=["last"])
     cache = interp.capture(loaded, clean, site="heads")
     vector = interp.sum_of_heads(loaded, cache, heads.top_heads(10))
-    vectors = dict.fromkeys(range(0, loaded.n_layers, 2), vector)
-    sweep = interp.steering_sweep(loaded, test, vectors, answers="output", scales=[1], tokens="last")
+    by_layer = dict.fromkeys(range(0, loaded.n_layers, 2), vector)
+    sweep = interp.steering_sweep(
+        loaded, test, by_layer, answers="output", scales=[1], tokens="last"
+    )
     print(heads, sweep, sep="\n\n")
 
     sweep.save(out / "zero-shot")
-    heads.save(out / "heads")
+    heads.save(out / "heads", title="Heads, given their clean mean output")
     interp.make_report(out).save(out)
 
 

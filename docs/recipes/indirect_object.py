@@ -2,18 +2,25 @@
 
 from pathlib import Path
 
+import made_data
 import tyro
 
 import interp
-import made_data
 
 
-def main(file: Path | None = None, model: str = "openai-community/gpt2", n: int = 30, out: Path = Path("runs/circuit")):
+def main(
+    file: Path | None = None,
+    model: str = "openai-community/gpt2",
+    n: int = 30,
+    out: Path = Path("runs/circuit"),
+):
     """A file has the columns sentence, counterfactual, right and wrong."""
     file = file or made_data.saved(made_data.indirect_objects, n, out)
     loaded = interp.load_model(model)
-    sources = interp.read_examples(file, columns={"prompt": "sentence"}, chat=False)
-    intos = interp.read_examples(file, columns={"prompt": "counterfactual"}, label_columns="sentence", chat=False)
+    sources = interp.read_examples(file, template="{sentence}", chat=False)
+    intos = interp.read_examples(
+        file, template="{counterfactual}", label_columns="sentence", chat=False
+    )
     pairs = (loaded, sources, intos, ["{right}", "{wrong}"])
 
     heads = interp.patching_sweep(*pairs, site="heads")

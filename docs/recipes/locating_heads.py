@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+import made_data
 import tyro
 
 import interp
-import made_data
 
 
 def main(
@@ -16,30 +16,30 @@ def main(
     max_image_tokens: int = 64,
     out: Path = Path("runs/locating"),
 ):
-    """A file has an image, a prompt, and regions with a kind. Each is labelled "asked" or "other"."""
+    """A file has an image, a prompt, and regions with a kind and the label "asked" or "other"."""
     file = file or made_data.saved(made_data.shapes, n, out)
     loaded = interp.load_model(model, max_image_tokens=max_image_tokens)
     examples = interp.read_examples(file)
 
-    patterns = interp.capture(loaded, examples, tokens="last", site="pattern", out=out / "patterns", overwrite=True)
+    patterns = interp.capture(loaded, examples, tokens="last", site="pattern")
     for_choosing, held_out = patterns.split(1, 1)
     chosen = interp.rank_heads(for_choosing, "asked")
-    tested, control = (interp.rank_heads(held_out, role, only=chosen.top_heads(3)) for role in ("asked", "other"))
+    tested = interp.rank_heads(held_out, "asked", only=chosen.top_heads(3))
+    control = interp.rank_heads(held_out, "other", only=chosen.top_heads(3))
 
-    ours = interp.capture(loaded, examples, pool="regions", site=["vision", "residual"])
+    ours = interp.capture(loaded, examples, pool="regions", site="vision")
     theirs = interp.capture(interp.load_model(encoder), examples, pool="regions")
-    tower, decoder, other = (interp.fit_probes(c, "kind") for c in (ours, ours.at("residual"), theirs))
-    curves = {ours.model_name: [tower.curve, decoder.curve], theirs.model_name: [other.curve]}
-    by_depth = interp.figures.by_depth(curves, legend="Accuracy for a region's kind")
+    our_probes, their_probes = (interp.fit_probes(cache, "kind") for cache in (ours, theirs))
     alignment = interp.alignment(ours, theirs)
-    print(tested, control, tower.verdict, other.verdict, alignment, sep="\n\n")
+    print(tested, control, our_probes.verdict, their_probes.verdict, alignment, sep="\n\n")
 
     chosen.save(out / "all-heads")
-    tested.save(out / "held-out")
+    tested.save(out / "asked-object")
     control.save(out / "other-objects")
     alignment.save(out / "alignment")
-    interp.figures.save(by_depth, out / "by-depth")
-    interp.make_report(out).add("Probes in both models", by_depth).save(out)
+    our_probes.save(out / "tower")
+    their_probes.save(out / "encoder")
+    interp.make_report(out).add("Attention", held_out).save(out)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+import made_data
 import tyro
 
 import interp
-import made_data
 
 
 def main(
@@ -25,7 +25,9 @@ def main(
     word = examples[0].labels["right"].lower()
     lens = interp.lens_analysis(loaded, examples[0], tokens="image", words=[word])
     ablation = interp.ablation_sweep(loaded, examples, answers, over=["object"], layers=layers)
-    knockout = interp.knockout_sweep(loaded, examples, answers, over=["image", "object"], layers=layers, window="rest")
+    knockout = interp.knockout_sweep(
+        loaded, examples, answers, over=["image", "object"], layers=layers, window="rest"
+    )
     print(lens.note, ablation, knockout, sep="\n\n")
 
     knockout.save(out / "knockout")

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+import made_data
 import tyro
 
 import interp
-import made_data
 
 
 def main(

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+import made_data
 import pandas as pd
 import tyro
 
 import interp
-import made_data
 
 
 def main(
@@ -20,7 +20,7 @@ def main(
     loaded = interp.load_model(model)
     replies = interp.generate(loaded, file, max_new_tokens=16)
     layers = [*range(2, loaded.n_layers, 2), "final"]
-    cache = interp.capture(loaded, replies, tokens="response", layers=layers, out=out / "cache", overwrite=True)
+    cache = interp.capture(loaded, replies, tokens="response", layers=layers)
     is_right = {r.id: str(r.labels["answer"]).lower() in r.reply.text.lower() for r in replies}
     cache = cache.add_labels(pd.Series(is_right, name="right"))
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+import made_data
 import tyro
 
 import interp
-import made_data
 
 
 def main(
@@ -27,7 +27,9 @@ def main(
     cache = interp.capture(loaded, pairs, tokens="response", pool="last", layers=layers)
     vectors = interp.steering_vectors(cache, "answer_index", 0, 1, method="pairs")
     scales = [-2, -1, -0.5, 0.5, 1, 2]
-    sweep = interp.steering_sweep(loaded, test, vectors, answers=answers, scales=scales, tokens="response")
+    sweep = interp.steering_sweep(
+        loaded, test, vectors, answers=answers, scales=scales, tokens="response"
+    )
     print(sweep)
 
     sweep.save(out / "steering")

@@ -50,7 +50,7 @@ from interp.rows.identity import RowIds
 from interp.rows.pooling import Pooling
 from interp.rows.regions import unpacked_masks
 from interp.rows.spec import RowSpec
-from interp.text import plain_name
+from interp.text import Label, plain_name
 
 if TYPE_CHECKING:
     from transformer_lens import ActivationCache
@@ -138,8 +138,8 @@ class Cache:
     @property
     def data_name(self) -> str:
         """Its examples in a few words, such as "600 texts (cities.csv)"."""
-        has_images = any(record.images for record in self.examples)
-        return data_phrase(len(self), self.info.get("data", ()), has_images=has_images)
+        images = {image["key"] for record in self.examples for image in record.images}
+        return data_phrase(len(self), len(images), self.info.get("data", ()))
 
     @property
     def subject(self) -> str:
@@ -251,13 +251,15 @@ class Cache:
         return self.with_records(map(self.example, ids))
 
     @checked()
-    def by(self, label: str) -> dict[str, "Cache"]:
-        """A cache for each value of a label of examples, by that value as text."""
-        parts: dict[str, list[Record]] = {}
+    def by(self, label: str) -> dict[Label, "Cache"]:
+        """A cache for each value of a label of examples, by that value."""
+        parts: dict[Label, list[Record]] = {}
         for record in self.examples:
             values = {plain_name(name): value for name, value in record.labels.items()}
             if (value := record.labels.get(label, values.get(plain_name(label)))) is not None:
-                parts.setdefault(str(value), []).append(record)
+                parts.setdefault(value if isinstance(value, Label) else str(value), []).append(
+                    record
+                )
         if not parts:
             known = sorted({name for record in self.examples for name in record.labels})
             raise InputError(f"No example has the label {label!r}. They have {listed(known)}.")

@@ -13,6 +13,7 @@ from interp.arguments import HEAD_PAIRS, REGIONS, checked
 from interp.cache.patterns import StoredPatterns
 from interp.cache.reading import Cache, Record
 from interp.components.by_head import ByHead
+from interp.display import counted, with_interval
 from interp.errors import InputError, listed
 from interp.layers import PATTERN, Layer, Layers, Regions, Tap, choose_layers
 from interp.results.provenance import Provenance, cache_sources, subset_option
@@ -82,8 +83,9 @@ def rank_heads(
     whole = "the image" if any(place.is_in_image for place in weights.values()) else "all tokens"
     top = table.loc[table["attention"].idxmax()]
     finding = (
-        f"Of {len(table):,} heads, {top.layer:.0f}.{top['head']:.0f} attends most to {on!r} in "
-        f"{len(cache):,} examples: {top.attention:.3f} ({top.low:.3f} to {top.high:.3f}). That is "
+        f"Of {len(table):,} heads, head {top.layer:.0f}.{top['head']:.0f} attends most to {on!r} "
+        f"in {counted(len(cache), 'example')}: {with_interval(top.attention, top.low, top.high)}. "
+        "That is "
         f"{top.share:.1%} of its attention to {whole}, where an even head would give "
         f"{top.area_share:.1%}."
     )

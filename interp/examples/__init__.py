@@ -70,7 +70,7 @@ class Example:
     messages: Sequence[Mapping[str, object]] | None = None
     """Chat turns in transformers', OpenAI's or ShareGPT's form, with any number of images."""
     regions: RegionsLike | None = field(default=None, repr=False)
-    """Boxes [region, 4] or masks [region, height, width]."""
+    """Boxes [region, 4] or masks [region, height, width]. They are kept as a torch tensor."""
     region_labels: Mapping[str, Sequence[Json]] = field(default_factory=dict, repr=False)
     region_images: Sequence[int] | None = field(default=None, repr=False)
     """With several images, the one that each region lies on."""

@@ -7,11 +7,12 @@ from .exits import early_exit as early_exit
 from .files import save as save
 from .lenses import lens as lens
 from .maps import by_head as by_head
-from .maps import chosen_heads as chosen_heads
 from .maps import matrix as matrix
 from .monitors import monitor as monitor
 from .pictures import heatmaps as heatmaps
 from .pictures import token_grid as token_grid
+from .points import chosen_heads as chosen_heads
+from .points import variants as variants
 from .predicted import predictions as predictions
 from .rows import components as components
 from .rows import features as features

@@ -190,7 +190,10 @@ def probe(curve: pd.DataFrame, *, beside: Mapping[str, pd.DataFrame] | None = No
     _legend(figure, legend)
     caption = f"The probe's {curve['metric'].iloc[0]} on held-out groups, at each layer. {_BANDS}"
     if baselines:
-        caption += " Broken lines are baselines, and a star marks a layer that beats them all."
+        caption += (
+            " Broken lines are baselines, but for shuffled and control, which are the same probe "
+            "on meaningless labels. A star marks a layer that beats every baseline."
+        )
     set_caption(figure, caption)
     name_subject(figure, subject_of(tables.values()))
     return figure
@@ -303,6 +306,10 @@ def _layer_axis(axes: Axes, curves: pd.DataFrame) -> None:
     last_raw = curves.loc[~curves["normed"], "layer"].max()
     candidates = MaxNLocator(6, integer=True, min_n_ticks=1).tick_values(first, last + 0.1)
     ticks = [tick for tick in candidates if first <= tick <= last_raw]
+    raw_layers = curves.loc[~curves["normed"], "layer"].unique()
+    is_roomy = np.diff(np.sort(raw_layers)).min(initial=last) >= last / 12
+    if len(raw_layers) <= _MAX_MARKED_LAYERS and is_roomy:
+        ticks = list(raw_layers)
     if curves["normed"].any():
         ticks.append(last + _gap_before_final(curves))
     axes.set_xticks(ticks)

@@ -77,6 +77,6 @@ def _draw(axes: Axes, name: str, columns: pd.DataFrame, dashes: str, colour: str
     """The columns are x, the value and the ends of any interval."""
     x, value, *interval = (column for _, column in columns.items())
     axes.plot(x, value, dashes, markersize=3, color=colour, label=name)
-    record_curve(axes, name, x, value, *interval)
+    record_curve(axes, name.partition(" (")[0], x, value, *interval)
     if interval:
         axes.fill_between(x, *interval, color=colour, alpha=0.25, lw=0)

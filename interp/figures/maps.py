@@ -12,7 +12,7 @@ from matplotlib.image import AxesImage
 
 from interp.arguments import SWITCH, TABLE, TEXT, checked
 from interp.figures.annotations import set_caption
-from interp.figures.style import COLOURS, one_panel, panels, styled
+from interp.figures.style import panels, styled
 from interp.layers import Layer
 
 _MAX_TICKS = 24
@@ -45,25 +45,6 @@ def by_head(table: pd.DataFrame, column: str, *, legend: str) -> Figure:
         for name, lines in conditions
     }
     return matrices(tables, x="Head", y="Layer", legend=legend, signed=column == "excess")
-
-
-@styled
-@checked(table=TABLE, legend=TEXT)
-def chosen_heads(table: pd.DataFrame, *, legend: str) -> Figure:
-    """From the table of `rank_heads`: a few heads' attention, beside that of an even head."""
-    figure, axes = one_panel((3.6, 0.3 * len(table) + 1))
-    names = [f"{layer}.{head}" for layer, head in table[["layer", "head"]].to_numpy()]
-    axes.hlines(names, table["low"], table["high"], color=COLOURS[0])
-    axes.plot(table["attention"], names, "o", color=COLOURS[0], label="Measured")
-    axes.plot(table["expected"], names, "|", color="black", label="If even")
-    axes.set(xlabel=legend, ylabel="Head", xlim=(0, None), ylim=(len(table) - 0.5, -0.5))
-    figure.legend(loc="outside right center")
-    set_caption(
-        figure,
-        f"{legend}, with 95% intervals over groups, beside what a place of that size would get "
-        "if the head attended evenly.",
-    )
-    return figure
 
 
 def matrices(

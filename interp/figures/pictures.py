@@ -1,4 +1,4 @@
-"""Values over pictures. Masks are drawn as masks, and the picture shows through in grey."""
+"""Values over pictures. Masks are drawn as masks, and the picture shows through in faint grey."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -26,7 +26,7 @@ Shapes: TypeAlias = _Boxes | Shaped[Tensor, "n height width"]
 """Boxes, or masks at any resolution."""
 _SIDE = 480
 """Of the grid that values are painted on."""
-_OPACITY = 0.68
+_OPACITY = 0.78
 
 
 @styled
@@ -92,7 +92,8 @@ def region_maps(
     Dashed lines are the seams of `tiles`, and the shape with the index `marked` is outlined.
     """
     width, height = size or image.size
-    panel_height = panel_width * np.clip(height / width, 0.5, 1.5) + 0.2
+    n_title_lines = max(len(title.splitlines()) for title in values[0])
+    panel_height = panel_width * np.clip(height / width, 0.5, 1.5) + 0.25 * n_title_lines
     figure, grid = panels(len(values), len(values[0]) + 1, (panel_width, panel_height))
     all_values = np.concatenate([np.asarray(x, float) for row in values for x in row.values()])
     for (first, *map_axes), row in zip(grid, values, strict=True):
@@ -127,7 +128,9 @@ def paint(
 ) -> AxesImage:
     """A value on each shape, with small shapes on top. The caller sets the colour scale."""
     width, height = size or image.size
-    show_image(axes, image.convert("L").convert("RGB"), size)
+    # At full contrast, a dark object would read as a lower value.
+    faint = image.convert("L").point(lambda level: 96 + level // 2)
+    show_image(axes, faint.convert("RGB"), size)
     array = np.asarray(shapes)
     is_mask = array.ndim == 3
     areas = (array > 0).sum((1, 2)) if is_mask else (array[:, 2:] - array[:, :2]).prod(1)

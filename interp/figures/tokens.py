@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
@@ -17,7 +18,7 @@ from interp.cache.tables import BOX, thumbnails_onto_tiles, tile_tokens
 from interp.errors import InputError
 from interp.figures.annotations import name_subject, set_caption
 from interp.figures.maps import set_colour_scale
-from interp.figures.pictures import paint
+from interp.figures.pictures import paint, show_image
 from interp.figures.style import blank_figure, styled
 from interp.layers import Layer
 
@@ -77,32 +78,35 @@ def _draw(
     title: str,
     limits: Sequence[float] | None = None,
 ) -> Figure:
-    """Pictures and text have a scale each. The first token, being unlike the rest, sets neither."""
+    """Pictures and text have a scale each. The first token, being unlike the rest, is grey."""
     tokens = tokens.assign(value=values)
     by_image = list(tokens.iloc[tile_tokens(tokens)].groupby("image"))
     text = tokens[tokens["x0"].isna()]
+    if len(text) > 1 and not limits:
+        text = text.assign(value=text["value"].mask(text["position"] == 0))
     lines = _lines(text)
-    heights = [3.4] * bool(by_image) + [_LINE_INCHES * len(lines) + 0.75] * bool(lines)
+    heights = [2.9] * bool(by_image) + [_LINE_INCHES * len(lines) + 0.75] * bool(lines)
     figure = blank_figure((_WIDTH_INCHES, sum(heights) + 0.5))
     parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).ravel()
     if by_image:
-        all_axes = parts[0].subplots(1, len(by_image), squeeze=False).ravel()
+        all_axes = parts[0].subplots(1, 2 * len(by_image))
         on_images = np.concatenate([rows["value"] for _, rows in by_image])
-        for axes, (image, rows) in zip(all_axes, by_image, strict=True):
+        for (plain, axes), (image, rows) in zip(all_axes.reshape(-1, 2), by_image, strict=True):
             size = cache.example(id).images[image]["size"]
+            show_image(plain, cache.image(id, image), size)
             painted = paint(axes, cache.image(id, image), rows[BOX].to_numpy(), rows["value"], size)
             set_colour_scale(painted, np.asarray(limits or on_images), signed=False)
         parts[0].colorbar(painted, ax=all_axes, label=legend, shrink=0.85)
     if lines:
-        typical = text["value"][text["position"] > 0] if len(text) > 1 else text["value"]
-        scale = ScalarMappable(Normalize(*limits or (typical.min(), typical.max())), "Oranges")
+        colours = colormaps["viridis"].with_extremes(bad="lightgrey")
+        scale = ScalarMappable(Normalize(*limits or text["value"].agg(["min", "max"])), colours)
         axes = parts[-1].subplots()
         _write(axes, lines, scale)
         parts[-1].colorbar(
             scale, ax=axes, label=legend, location="bottom", aspect=50, fraction=0.2 / heights[-1]
         )
     figure.suptitle(title, fontsize=9)
-    set_caption(figure, f"{legend}, on each token of the example {id}.")
+    set_caption(figure, f"{legend}, on each token of the example {id}. Grey is off the scale.")
     name_subject(figure, cache.select([id]).subject)
     return figure
 

@@ -44,4 +44,4 @@ def accuracy_note(accuracies: pd.DataFrame) -> str:
     )
     if line.constant == 1:  # the right answer was simply listed first
         return f"{note}."
-    return f"{note}, and always picking the same place gives {line.constant:.3f}."
+    return f"{note}, and always picking the same one from the list gives {line.constant:.3f}."

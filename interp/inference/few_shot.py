@@ -38,8 +38,9 @@ def few_shot(
     """Each example after `n_shots` random others, which are answered with their label `answer`.
 
     Those are drawn from `shots`, by default the examples themselves, and never have its own group
-    or prompt. If `shuffled`, the same shots exchange their answers at random, which hides the task.
-    With `chat=False` the shots are joined by `separator`, and otherwise they are earlier turns.
+    or prompt. If `shuffled`, each of the same shots gets the answer of a random other example.
+    That hides the task, though with few classes many of those are right by chance. With
+    `chat=False` the shots are joined by `separator`, and otherwise they are earlier turns.
     An example keeps its id, labels, spans and group.
     """
     given = read_examples(examples, label_columns=[answer])
@@ -52,8 +53,7 @@ def few_shot(
             _check_plain(example)
             chosen = _draw(pool, example, n_shots, rng)
         if shuffled:
-            others = rng.sample(chosen, n_shots)
-            chosen = [_Shot(a.example, b.answer) for a, b in zip(chosen, others, strict=True)]
+            chosen = [_with_another_answer(shot, pool, example, rng) for shot in chosen]
         group = example.group or text_group(text_messages(example.turns))
         with_shots = (
             _as_turns(example, chosen) if example.chat else _as_text(example, chosen, separator)
@@ -88,7 +88,14 @@ def _draw(pool: Sequence[_Shot], example: Example, n_shots: int, rng: random.Ran
         others = [*filter(is_other, rng.sample(pool, n_drawn))]
         if len(others) >= n_shots:
             return others[:n_shots]
-    raise InputError(f"n_shots is {n_shots}, but there are only {len(others)} other examples.")
+    raise InputError(f"It needs {n_shots} other examples to draw on, but has only {len(others)}.")
+
+
+def _with_another_answer(
+    shot: _Shot, pool: Sequence[_Shot], example: Example, rng: random.Random
+) -> _Shot:
+    donor = next(other for other in _draw(pool, example, 2, rng) if other is not shot)
+    return _Shot(shot.example, donor.answer)
 
 
 def _followed_by(text: str, answer: str) -> str:

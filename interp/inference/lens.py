@@ -21,7 +21,7 @@ from interp.examples import Example
 from interp.inference.choices import Answer
 from interp.inference.spellings import check_open, first_token_spellings
 from interp.inference.views import lens_example
-from interp.layers import Layers, Regions, Tap, Tokens, choose_layers, stored_tokens
+from interp.layers import Layers, Regions, Tap, Tokens, choose_layers, describe, stored_tokens
 from interp.models.model import Model
 from interp.results.model_sources import examples_source, model_options, model_source
 from interp.results.provenance import Provenance
@@ -208,18 +208,28 @@ def lens_analysis(
     )
 
 
+def _place_name(line: pd.Series) -> str:
+    if pd.notna(line.get("x0")):
+        x = (line.x0 + line.x1) / 2
+        y = (line.y0 + line.y1) / 2
+        return f"the visual token around x = {x:.0f}, y = {y:.0f}"
+    return f"region {line['region']}" if "region" in line else f"position {line['position']}"
+
+
 def _finding(table: pd.DataFrame, example: Example) -> str:
-    place = "region" if "region" in table else "position"
     if "word" not in table:
+        place = "region" if "region" in table else "position"
         last = table[(table["rank"] == 1) & (table[place] == table[place].iloc[-1])]
-        settled = last[::-1][(last["token"] == last["token"].iloc[-1])[::-1].cummin()].iloc[-1]
+        token = last["token"].iloc[-1]
+        layers = describe(last["layer"][last["token"] == token].tolist())
         return (
-            f"The likeliest token by layer in {example.id}. At {place} {settled[place]} it is "
-            f"{settled['token']!r} from layer {settled['layer']} on."
+            f"In the example {example.id}, the likeliest token at {_place_name(last.iloc[0])} "
+            f"is {token!r} at these of the layers that were read: {layers}."
         )
-    best = table.loc[table.groupby("token", sort=False)["rank"].idxmin()]
+    best = table.loc[table.groupby("word", sort=False)["rank"].idxmin()]
     ranks = (
-        f"{line['token']!r} at best {line['rank']:,} (layer {line['layer']}, {place} {line[place]})"
+        f"{line['rank']:,} for {line['word']} (as {line['token']!r}, at layer {line['layer']} and "
+        f"{_place_name(line)})"
         for _, line in best.iterrows()
     )
-    return f"The rank of each word's first token by layer in {example.id}: {'; '.join(ranks)}."
+    return f"In the example {example.id}, the best rank in the lens is {'; '.join(ranks)}."

@@ -10,6 +10,7 @@ import pandas as pd
 from caches import digest
 from interp.arguments import ANSWERS, checked
 from interp.cache.score_labels import by_example
+from interp.display import joined, with_interval
 from interp.edits import Edits, describe_edits
 from interp.encoding.encoder import Encoder
 from interp.errors import InputError
@@ -39,7 +40,7 @@ class Scores(Result):
     Columns:
         ranked_by, accuracy: What picks an example's answer, and how often that is right.
         low, high: A 95% interval over groups.
-        chance, constant: The accuracy of guessing, and of always picking the same place.
+        chance, constant: The accuracy of guessing, and of always picking the same one.
         score, mean: A column of the table, and its mean.
         n_examples, n_tokens, n_groups: How many were scored.
     """
@@ -49,6 +50,8 @@ class Scores(Result):
     title: str
     provenance: Provenance
     shown: Sequence[Shown] = ()
+    edited: str = ""
+    """A sentence on the edits, if there were any."""
 
     @property
     def by_example(self) -> pd.DataFrame:
@@ -70,12 +73,13 @@ class Scores(Result):
         )
         if "token" in first_lines:
             first_lines["token"] = first_lines["token"].map(repr)
+        notes = self.table.attrs.get("note", "").splitlines() or ["Scores are in nats."]
         return Contents(
             self.title,
-            self.table.attrs.get("note", "").splitlines() or ["Scores are in nats."],
+            [*filter(None, [self.edited]), *notes],
             tables={"summary": self.summary, "first": first_lines},
             long_tables={"scores": self.table, "examples": self.by_example},
-            findings=[self._finding()],
+            findings=[f"{self.edited} {self._finding()}".strip()],
             examples=self.shown,
             defined_by=[answer_logprobs, token_logprobs, Scores],
         )
@@ -83,10 +87,11 @@ class Scores(Result):
     def _finding(self) -> str:
         if "right" in self.table:
             return accuracy_note(self.summary)
-        line = self.summary.iloc[0]
-        return (
-            f"The mean {line['score']} is {line['mean']:.3f} ({line.low:.3f} to {line.high:.3f})."
-        )
+        name, what = ("logprob", "a token")
+        if "answer" in self.table:
+            name, what = ("prediction_logprob", "the likeliest answer")
+        line = self.summary.set_index("score").loc[name, ["mean", "low", "high"]]
+        return f"The mean log-probability of {what} is {with_interval(*line)}."
 
 
 @checked(answers=ANSWERS)
@@ -134,7 +139,14 @@ def score(
         options["edits"] = f"{describe_edits(edits)} {effects:.8}"
     sources = [model_source(model), examples_source([request.prompt for request in requests])]
     provenance = Provenance("score", {**options, **model_options(model)}, sources)
-    return Scores(table, f"Scores of {'answers' if answers else 'tokens'}", provenance, shown)
+    title = f"Scores of {'answers' if answers else 'tokens'}"
+    if not edits:
+        return Scores(table, title, provenance, shown)
+    taps = (placed.edit.tap for request in requests for placed in request.edits)
+    places = joined(f"layer {tap.layer} ({tap.site})" for tap in taps)
+    return Scores(
+        table, f"{title}, with edits", provenance, shown, f"The model is edited at {places}."
+    )
 
 
 def _means(table: pd.DataFrame, columns: Sequence[str], unit: str) -> pd.DataFrame:

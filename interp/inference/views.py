@@ -42,6 +42,9 @@ def lens_example(encoder: Encoder, prompt: Prompt, table: pd.DataFrame) -> Shown
     else:
         texts = encoder.token_texts(prompt.ids[places["position"]].tolist())
         parts = views.token_parts(places.assign(token_text=texts), size)
+    note = f"{encoder.model.name}."
+    if len(prompt.pictures) > 1:
+        note += f" This is image 1 of {len(prompt.pictures)}."
     found = [
         views.value_view(
             "Logit lens",
@@ -50,13 +53,17 @@ def lens_example(encoder: Encoder, prompt: Prompt, table: pd.DataFrame) -> Shown
             by_layer_option_and_place("probability"),
             layers=layers,
             option_name="Word",
-            options=[*map(repr, tokens[0, :, 0])] if has_words else [],
+            options=_word_names(lines) if has_words else [],
             words=None if has_words else tokens,
-            note=f"{encoder.model.name}.",
+            note=note,
         )
         for part in parts
     ]
     return _shown(prompt, found)
+
+
+def _word_names(lines: pd.DataFrame) -> list[str]:
+    return [f"{w} ({t!r})" for w, t in lines.drop_duplicates("word")[["word", "token"]].to_numpy()]
 
 
 def scored_examples(
@@ -75,7 +82,7 @@ def scored_examples(
                 scores.to_numpy().T[None],
                 option_name="Score",
                 options=list(scores),
-                note=f"{encoder.model.name}. These are the first of {len(prompts):,} examples.",
+                note=f"{encoder.model.name}.",
             )
             for part in views.token_parts(tokens.assign(token_text=tokens["token"]), None)
         ]

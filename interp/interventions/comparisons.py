@@ -11,6 +11,7 @@ from torch import Tensor
 from interp import edits
 from interp.arguments import DICT, INDEX, LABEL_OF_ANSWERS, TWO_ANSWERS, checked, of_class
 from interp.capturing.run import capture
+from interp.display import counted, with_interval
 from interp.edits import Edit
 from interp.encoding.encoder import Encoder
 from interp.errors import InputError
@@ -24,6 +25,7 @@ from interp.models.model import Model
 from interp.probing.directions import fit_eraser, mean_difference
 from interp.probing.fitting import fit_probes
 from interp.probing.heads import Head
+from interp.probing.verdict import MIN_GROUPS
 from interp.results.model_sources import examples_source, model_options, model_source
 from interp.results.provenance import Provenance
 from interp.results.result import Contents, Result
@@ -40,7 +42,7 @@ class Comparison(Result):
     Columns:
         id, variant, reply: The example, "none", "edit" or "random", and what the model said.
         logit_difference, compared: The logit of one answer minus the other's, and their tokens.
-        layer, normed, score, low, high, majority: After an erasure, a fresh probe's score.
+        layer, normed, score, low, high, majority, n_groups: A fresh probe's, after an erasure.
     """
 
     edit: Edit
@@ -124,7 +126,14 @@ def compare_steering(
         "seed": seed,
     }
     provenance = _provenance("steer", model, given, recorded)
-    return Comparison(edit, replies, None, "Steered replies", [_note(edit)], provenance)
+    return Comparison(
+        edit,
+        replies,
+        None,
+        "Steered replies",
+        [_steering_finding(replies), _note(edit)],
+        provenance,
+    )
 
 
 @checked(n_replies=INDEX, answers=TWO_ANSWERS | LABEL_OF_ANSWERS)
@@ -162,7 +171,10 @@ def compare_erasure(
             )
         split = [cache.select(record.id for record in part.examples) for part in for_probes]
         curve = fit_probes(cache, target, split=split, seed=seed).curve.assign(variant=name)
-        curves.append(curve[["variant", "layer", "normed", "score", "low", "high", "majority"]])
+        curves.append(
+            curve[["variant", "layer", "normed", "score", "low", "high", "majority", "n_groups"]]
+        )
+    probes = pd.concat(curves, ignore_index=True)
     replies = _replies(model, given[:n_replies], edit, answers, max_new_tokens, seed)
     options: dict[str, Json] = {
         "target": target,
@@ -176,16 +188,40 @@ def compare_erasure(
     return Comparison(
         edit,
         replies,
-        pd.concat(curves, ignore_index=True),
+        probes,
         f"Erasing {target}",
-        [_note(edit)],
+        [_erasure_finding(probes, target), _note(edit)],
         _provenance("erase", model, given, options),
+    )
+
+
+def _erasure_finding(probes: pd.DataFrame, target: str) -> str:
+    lines = probes.drop_duplicates("variant")
+    unedited, erased, random = (with_interval(x.score, x.low, x.high) for x in lines.itertuples())
+    n_groups = int(lines["n_groups"].iloc[0])
+    sentence = (
+        f"A fresh probe for {target} at that layer scores {unedited} unedited, {erased} after the "
+        f"erasure and {random} after a random edit, on {counted(n_groups, 'test group')}."
+    )
+    if n_groups < MIN_GROUPS:
+        sentence += " That is too few to say: half of the groups fit the eraser, and a tenth test."
+    return sentence
+
+
+def _steering_finding(replies: pd.DataFrame) -> str:
+    by_variant = replies.pivot(index="id", columns="variant", values="reply")
+    n_changed = by_variant.ne(by_variant["none"], axis=0).sum()
+    return (
+        f"The edit changes {n_changed['edit']} of {len(by_variant)} replies, and a random one "
+        f"{n_changed['random']}."
     )
 
 
 def _note(edit: Edit) -> str:
     where = "all layers" if edit.layer == "all" else f"layer {edit.layer}"
-    return f"The edit is at {where}. random moves each token as far, in a random direction."
+    return (
+        f"The edit is at {where}. The random edit moves each token as far, in a random direction."
+    )
 
 
 def _variants(edit: Edit, seed: int) -> dict[str, Edit | None]:

@@ -1,6 +1,8 @@
 """What a sweep puts in a place: another example's rows, the mean of other examples, or zeros."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from interp.capturing.groups import pixels_hash
+from interp.encoding.regions import regions_of
 from interp.errors import InputError
 from interp.interventions.cases import Case
 from interp.interventions.places import Place, Rows
@@ -31,18 +34,57 @@ def zeros(unedited: Unedited, case: Case, tap: Tap, place: Place) -> Values:
     return torch.zeros_like(unedited.rows[case][tap][case.places[place]])
 
 
-def check_aligned(case: Case) -> None:
+def aligned(cases: Sequence[Case]) -> tuple[list[Case], list[str]]:
+    """A pair takes no part at a span that has more tokens on one side. The notes say how many."""
+    kept = []
+    n_left_out: Counter[Place] = Counter()
+    for case in cases:
+        unequal = [place for place in case.places if not _lines_up(case, place)]
+        n_left_out.update(unequal)
+        for place in unequal:
+            if place.name not in case.prompt.example.spans or n_left_out[place] == len(cases):
+                assert case.source
+                raise InputError(
+                    f"{case.source.prompt.example.title} and {case.prompt.example.title} do not "
+                    f"line up at {place.name!r}. Patching needs equally many tokens there. Reword "
+                    "the pair, or patch only 'last', or spans or regions of equal size."
+                )
+        kept.append(
+            replace(case, places={p: x for p, x in case.places.items() if p not in unequal})
+        )
+    notes = [
+        f"{n:,} of {len(cases):,} pairs take no part at {place.name!r}, since its two sides differ "
+        "in their number of tokens."
+        for place, n in n_left_out.items()
+    ]
+    if any(map(_moves_regions, kept)):
+        notes.append(
+            "Some regions lie elsewhere in the source, so their tokens are moved onto the "
+            "counterfactual's region. To patch one fixed place, give both the same regions."
+        )
+    return kept, notes
+
+
+def _moves_regions(case: Case) -> bool:
     assert case.source
-    for place, positions in case.places.items():
-        same_size = len(case.source.places.get(place, ())) == len(positions)
-        same_length = len(case.source.prompt.ids) == len(case.prompt.ids)
-        if not same_size or (place.kind == "token" and not same_length):
-            raise InputError(
-                f"{case.source.prompt.example.title} and {case.prompt.example.title} do not line "
-                "up "
-                f"at {place.name!r}. Patching needs equally many tokens there: use spans, regions "
-                "of equal size or 'last', or prompts of equal length."
-            )
+    ours, theirs = (c.prompt.example.regions for c in (case, case.source))
+    if ours is None or theirs is None:
+        return False
+    if regions_of(case.prompt).digest == regions_of(case.source.prompt).digest:
+        return False
+    of_text = {"all", "last", "image", *case.prompt.example.spans}
+    return any(
+        not np.array_equal(positions, case.source.places[place])
+        for place, positions in case.places.items()
+        if place.name not in of_text
+    )
+
+
+def _lines_up(case: Case, place: Place) -> bool:
+    assert case.source
+    same_size = len(case.source.places.get(place, ())) == len(case.places[place])
+    same_length = len(case.source.prompt.ids) == len(case.prompt.ids)
+    return same_size and (place.kind != "token" or same_length)
 
 
 class _Means(NamedTuple):
@@ -102,7 +144,8 @@ class MeanOfOthers:
         if not self._has_others:
             return f"There is no other example, so the fill is {outside}. Give some as reference."
         where = "at the same position" if self._by_position else "over tokens of the same kind"
-        note = f"The fill is the mean of the other examples, {where}."
+        others = "other" if self._leaves_own_out else "reference"
+        note = f"The fill is the mean of the {others} examples, {where}."
         if not self._has_other_pictures and any(case.prompt.pictures for case in self._rows):
             note += f" With only one picture, visual tokens get {outside}."
         return note

@@ -90,8 +90,7 @@ def path_patching_sweep(
         runner, given_examples(into), given_examples(source, answers), answers, metric
     )
     cases = with_places(runner.encoder, cases, over or "all", in_tower=False)
-    for case in cases:
-        fills.check_aligned(case)
+    cases, notes = fills.aligned(cases)
     sweeper = Sweeper(runner, cases, metric, units, progress, [*frozen, *receiving])
     paths = _Paths(frozen, receiving)
     effects = sweeper.measure(partial(replace_with, fills.from_source), measurement=paths.effects)
@@ -104,7 +103,7 @@ def path_patching_sweep(
     options: dict[str, Json] = {"answers": answers, "over": over, "heads": heads}
     options |= {"receivers": receivers, "via": via}
     return sweep_result(
-        sweeper, effects, "paths", options, title=f"Path patching to {end}", notes=[note]
+        sweeper, effects, "paths", options, title=f"Path patching to {end}", notes=[note, *notes]
     )
 
 

@@ -28,7 +28,7 @@ from interp.arguments import (
 from interp.cache.reading import Cache
 from interp.cache.records import Message
 from interp.capturing.groups import group_of, stored_messages
-from interp.display import layer_names
+from interp.display import counted, layer_names, significant
 from interp.edits import Edit
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Prompt
@@ -103,7 +103,7 @@ class SteeringSweep(Result):
             tables,
             long_tables={"steering": self.table, "examples": self.by_example},
             figures={"steering": self._draw},
-            findings=self.notes[:2],
+            findings=self.notes,
         )
 
     def _draw(self) -> Figure:
@@ -302,8 +302,13 @@ def _what_is_measured(
     if len(spellings) > 1:
         measured = f"the first answer, such as {measured},"
     unedited = table[table["scale"] == 0].iloc[0]
-    return (
-        f"Unedited, the probability of {measured} is {unedited.probability:.3f} on "
-        f"{unedited.n_examples:,} examples in {unedited.n_groups:,} groups, and the answers have "
-        f"{unedited.on_answers:.3g} of all probability. effect is the change in the first."
+    examples = counted(int(unedited.n_examples), "example")
+    sentence = (
+        f"Unedited, the probability of {measured} is {significant(unedited.probability)}, on "
+        f"{examples} in {counted(int(unedited.n_groups), 'group')}."
     )
+    if others:
+        sentence += (
+            f" The answers together have {significant(unedited.on_answers)} of all probability."
+        )
+    return sentence

@@ -7,6 +7,7 @@ import pandas as pd
 from jaxtyping import Float, Shaped
 from scipy import special
 
+from interp.display import with_interval
 from probes.intervals import Interval, group_mean, interval
 
 
@@ -79,13 +80,14 @@ def finding(table: pd.DataFrame, n_random: int) -> str:
     if best.effect * best.scale <= 0:
         return "No layer and scale moves the first answer the way that its sign intends."
     sentence = (
-        f"The largest intended effect is {best.effect:+.3f} ({best.low:+.3f} to {best.high:+.3f}), "
-        f"at layer {best.layer} and scale {best.scale:g}, for a KL divergence of {best.kl:.3g}; "
+        f"The largest intended change is {with_interval(best.effect, best.low, best.high)}, at "
+        f"layer {best.layer} and scale {best.scale:g}, for a KL divergence of {best.kl:.3g}; "
         f"{best.wrong_way:.0%} of examples move the wrong way there."
     )
-    if n_random < 2:
+    if n_random < 2 or np.isnan(best.low):
         return sentence
     return (
-        f"{sentence} {steered['beats_random'].sum()} of {len(steered)} settings lie beyond the "
-        f"range of {n_random} random directions; about 1 in 40 would by chance."
+        f"{sentence} {steered['beats_random'].sum()} of {len(steered)} settings move the answer "
+        f"the intended way and further than {n_random} random directions would; about 1 in 40 "
+        "would by chance."
     )

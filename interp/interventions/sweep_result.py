@@ -1,8 +1,8 @@
-"""What a sweep returns: mean effects with intervals over groups, and sentences on them."""
+"""What a sweep returns: mean effects with intervals over groups."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,10 +11,10 @@ import pandas as pd
 
 from interp import figures
 from interp.arguments import COUNT, SWITCH, checked
-from interp.errors import InputError, listed
+from interp.errors import InputError
 from interp.examples import Example
 from interp.figures.annotations import SUBJECT
-from interp.interventions.cases import swept_rows, what_is_measured
+from interp.interventions import sweep_sentences as sentences
 from interp.interventions.sweeping import Effects, Sweeper
 from interp.results.model_sources import examples_source, model_options, model_source
 from interp.results.provenance import Provenance
@@ -25,8 +25,6 @@ from probes.intervals import column_means, group_numbers
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MIN_GAP = 0.1
-"""A smaller gap between the examples and their sources is never divided by."""
 _N_LARGEST = 10
 _TITLES = {"patch": "Activation patching", "ablate": "Ablation", "knockout": "Attention knockout"}
 _VARIES = "(varies)"
@@ -51,12 +49,13 @@ class Sweep(Result):
     table: pd.DataFrame
     """A line for each layer, place, and head or neuron. `effect` is the metric's mean change."""
     opening: str
-    """What is measured, and its value without any edit."""
+    """What is measured and how, and its value without any edit."""
     remarks: Sequence[str]
     title: str
     edited: Example
     """The first example, on whose picture effects are drawn."""
     provenance: Provenance
+    trivial_layers: Sequence[int] = ()
 
     @property
     def note(self) -> str:
@@ -78,24 +77,9 @@ class Sweep(Result):
 
     @property
     def finding(self) -> str:
-        """The largest effect, in a sentence."""
-        line = self.largest.iloc[0].to_dict()
-        place = "all tokens" if line["place"] == "all" else repr(line["place"])
-        if "token" in line:
-            place = f"token {line['place']} ({line['token']!r})"
-        elif not isinstance(line["place"], str):
-            place = f"region {int(line['place'])}"
-        where = f"layer {int(line['layer'])}"
-        for unit in {"head", "neuron"} & set(line):
-            where = f"{unit} {int(line['layer'])}.{int(line[unit])}"
-        sentence = f"The largest effect is at {where}, on {place}: {line['effect']:+.3g}"
-        if np.isfinite(line["low"]):
-            sentence += f" ({line['low']:+.3g} to {line['high']:+.3g})"
-        if np.isfinite(line.get("recovered", np.nan)):
-            sentence += f", or {line['recovered']:.0%} of the gap"
-        if np.isfinite(line.get("control", np.nan)):
-            sentence += f", where its control has {line['control']:+.3g}"
-        return f"{sentence}."
+        """The largest effect, and the largest of the other sign unless that is small."""
+        window = str(self.provenance.options.get("window", 1))
+        return sentences.finding(self.table, self.trivial_layers, window)
 
     def contents(self) -> Contents:
         hidden = ["n_examples", "n_tokens", "n_control_tokens", "control_low", "control_high"]
@@ -136,11 +120,15 @@ def sweep_result(
     table.attrs[SUBJECT] = provenance.subject
     return Sweep(
         table,
-        opening=" ".join(_opening(sweeper)),
-        remarks=[*notes, *_remarks(table), *_overlaps(sweeper)],
+        opening=" ".join([*sentences.opening(sweeper), *notes]),
+        remarks=[*sentences.remarks(table), *sentences.overlaps(sweeper)],
         title=title or _TITLES[analysis],
         edited=cases[0].prompt.example,
         provenance=provenance,
+        # Patching the stream there only exchanges the input or the output.
+        trivial_layers=[0, model.n_layers]
+        if cases[0].source and options.get("site") == "residual"
+        else [],
     )
 
 
@@ -170,10 +158,10 @@ def _table(
     if sweeper.metric != "kl":
         table[sweeper.metric] = mean_over_cases(before) + means.value
     table = table.assign(effect=means.value, low=means.low, high=means.high)
-    if _has_gap(sweeper):
-        gaps = mean_over_cases(np.array(_source_values(sweeper))[:, None] - before)
+    if sentences.has_gap(sweeper):
+        gaps = mean_over_cases(np.array(sentences.source_values(sweeper))[:, None] - before)
         table["recovered"] = np.where(
-            gaps >= MIN_GAP, means.value / np.maximum(gaps, MIN_GAP), np.nan
+            gaps >= sentences.MIN_GAP, means.value / np.maximum(gaps, sentences.MIN_GAP), np.nan
         )
     for name, column in more_columns.items():
         table[name] = column[tap, place, unit]
@@ -200,76 +188,3 @@ def _token_texts(sweeper: Sweeper) -> list[str]:
         ids = {int(c.prompt.ids[c.places[place][0]]) for c in sweeper.cases if place in c.places}
         texts.append(sweeper.runner.encoder.token_texts([*ids])[0] if len(ids) == 1 else _VARIES)
     return texts
-
-
-def _source_values(sweeper: Sweeper) -> list[float]:
-    return [sweeper.unedited_values[case.source] for case in sweeper.cases if case.source]
-
-
-def _mean_unedited(sweeper: Sweeper) -> float:
-    return float(np.mean([sweeper.unedited_values[case] for case in sweeper.cases]))
-
-
-def _has_gap(sweeper: Sweeper) -> bool:
-    if sweeper.metric == "kl" or not sweeper.cases[0].source:
-        return False
-    of_sources = float(np.mean(_source_values(sweeper)))
-    prefers_each_answer = of_sources > 0 > _mean_unedited(sweeper)
-    is_wide = of_sources - _mean_unedited(sweeper) >= MIN_GAP
-    return is_wide and (prefers_each_answer or sweeper.metric == "logprob")
-
-
-def _opening(sweeper: Sweeper) -> Iterator[str]:
-    first, *others = sweeper.cases
-    subject = what_is_measured(sweeper.runner.encoder, sweeper.cases, sweeper.metric)
-    if sweeper.metric == "kl":
-        yield f"{subject} is the effect, in nats."
-    elif first.source:
-        source, into = (c.prompt.example.id for c in (first.source, first))
-        if others:
-            source, into = (
-                "the sources",
-                f"the {len(sweeper.cases):,} examples that they are patched into",
-            )
-        of_sources = np.mean(_source_values(sweeper))
-        yield (
-            f"{subject} is {of_sources:+.2f} on {source} and {_mean_unedited(sweeper):+.2f} on "
-            f"{into}."
-        )
-        if not _has_gap(sweeper):
-            yield "The model cannot do this task, so effects are not given as shares."
-    else:
-        where = f"{len(sweeper.cases):,} examples" if others else first.prompt.example.id
-        yield f"{subject} is {_mean_unedited(sweeper):+.2f} on {where}."
-        if sweeper.metric == "logit_difference" and _mean_unedited(sweeper) <= 0:
-            yield "The model cannot do this task to begin with."
-
-
-def _remarks(table: pd.DataFrame) -> Iterator[str]:
-    if (n_groups := table["n_groups"].max()) > 1:
-        yield f"Intervals are 95%, over {n_groups:,} groups, and each holds on its own."
-    elif table["n_examples"].max() > 1:
-        yield "The examples are all of one group, so there are no intervals."
-    if "token" in table and table["place"].min() < 0:
-        yield "The prompts differ in length, so tokens are counted from the end."
-    if "control" in table:
-        yield (
-            "control is the same edit on as many tokens elsewhere, and excess is effect minus "
-            "control."
-        )
-        if (table["n_control_tokens"] < table["n_tokens"]).any():
-            yield "Where there are not as many, it takes those that there are."
-
-
-def _overlaps(sweeper: Sweeper) -> Iterator[str]:
-    names: dict[str | int, None] = {}
-    for case in sweeper.cases:
-        swept = swept_rows(case)
-        for place, positions in case.places.items():
-            if place.is_control and np.isin(positions, swept).any():
-                names[place.name] = None
-    if names:
-        yield (
-            f"The control of {listed(names)} lies in other places of this sweep, so its excess "
-            "compares it with those."
-        )

@@ -90,11 +90,10 @@ def patching_sweep(
     )
     over = over or _default_over(cases[0], units)
     cases = with_places(runner.encoder, cases, over, in_tower=site == "vision")
-    for case in cases:
-        fills.check_aligned(case)
+    cases, notes = fills.aligned(cases)
     sweeper = Sweeper(runner, cases, metric, units, progress)
     options = {"answers": answers, "site": site, "over": over, "heads": heads, "neurons": neurons}
-    return _run(sweeper, fills.from_source, "patch", options, method, steps, n_exact, seed)
+    return _run(sweeper, fills.from_source, "patch", options, method, steps, n_exact, seed, notes)
 
 
 @checked(example=INPUTS, fill=one_of("mean", "zero"), reference=INPUTS, **_RULES)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -99,14 +100,15 @@ def load_module(
                 config, dtype=dtype, trust_remote_code=recipe.trust_remote_code
             )
         return traced_part(module, recipe.tower).to(device).eval()
-    module, report = auto.from_pretrained(
-        recipe.name,
-        dtype=dtype,
-        device_map=recipe.device_map or device,
-        use_safetensors=True,
-        output_loading_info=True,
-        **recipe.hub,
-    )
+    with _without_load_report() if auto is transformers.AutoModel else nullcontext():
+        module, report = auto.from_pretrained(
+            recipe.name,
+            dtype=dtype,
+            device_map=recipe.device_map or device,
+            use_safetensors=True,
+            output_loading_info=True,
+            **recipe.hub,
+        )
     part = f"{recipe.tower}_model." if recipe.tower else ""
     missing = sorted(name for name in report["missing_keys"] if name.startswith(part))
     if missing and all(name.startswith("pooler.") for name in missing):  # it comes after all layers
@@ -119,6 +121,21 @@ def load_module(
             "Save the whole model, or load it yourself and pass it to interp.load_model."
         )
     return traced_part(module, recipe.tower).eval()
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """An encoder loads without its classifier, which transformers reports as if it had failed."""
+
+    def is_needed(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage() or "MISMATCH" in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_needed)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_needed)
 
 
 def traced_part(module: PreTrainedModel, tower: TowerName | None) -> PreTrainedModel:

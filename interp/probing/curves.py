@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from interp.cache.tables import BOX
 from interp.layers import depth
 from interp.probing.methods import LayerFits, held_out_outputs
 from interp.probing.targets import Targets
@@ -57,15 +58,23 @@ def curve_of(
 def predictions_table(task: Task, outputs: Targets) -> pd.DataFrame:
     """The tested rows, in their order in the cache's parts, with their held-out outputs."""
     table = pd.concat([part.table for part in task.parts], ignore_index=True).iloc[task.tested]
+    if "x0" in table and table["x0"].isna().all():
+        table = table.drop(columns=["image", "thumbnail", *BOX], errors="ignore")
     if task.classes:
-        confidence, best = outputs.max(1)
-        predicted = [task.classes[index] for index in best.tolist()]
-        columns = {"predicted": predicted, "confidence": confidence.numpy()}
+        probability, best = outputs.max(1)
+        columns = {
+            "predicted": [task.classes[index] for index in best.tolist()],
+            "predicted_probability": probability.numpy(),
+            "predicted_rightly": (task.y[task.tested, best] > 0).numpy(),
+        }
     else:
         columns = {}
         for index, name in enumerate(task.parts.train.targets):
             columns[f"true_{name}"] = task.y[task.tested, index].numpy()
             columns[f"predicted_{name}"] = outputs[:, index].numpy()
+    if table["id"].is_unique:
+        text_of = {r.id: r.messages[-1]["content"] for p in task.parts for r in p.cache.examples}
+        columns["text"] = table["id"].map(text_of).tolist()
     table = table.rename(columns={name: f"label_{name}" for name in columns})
     return table.assign(**columns).sort_index().reset_index(drop=True)
 

@@ -228,6 +228,18 @@ class Head(LinearHead):
         """Whether it was trained or tuned on this example's group, as far as that was recorded."""
         return group_key(record.group) in self._seen_group_keys
 
+    def held_out(self, cache: Cache) -> Cache:
+        """The examples that are of no group that it has seen, and no copy of one that is."""
+        unseen = cache.select(lambda record: not self.has_seen_group(record))
+        labelled = unseen.select(
+            lambda r: {*self.targets} <= {*r.labels, *r.region_labels, *r.token_labels}
+        )
+        if not len(labelled):
+            return unseen
+        rows = self.rows_of(labelled)
+        is_copy = pd.Series(self.has_seen(rows)).groupby(rows.table["id"]).all()
+        return unseen.select(lambda record: not is_copy.get(record.id, False))
+
     @cached_property
     def _seen_group_keys(self) -> set[int]:
         return set() if self.seen_groups is None else set(self.seen_groups.tolist())

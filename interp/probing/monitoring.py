@@ -16,6 +16,7 @@ from caches import digest
 from interp import figures
 from interp.arguments import CLASS, checked, of_class
 from interp.cache.reading import Cache, Record
+from interp.display import counted, with_interval
 from interp.errors import InputError, listed
 from interp.probing import targets
 from interp.probing.heads import Head
@@ -60,7 +61,7 @@ class Monitor(Result):
         drawings = {"monitor": partial(figures.monitor, self.curve)} if len(self.curve) else {}
         for end, record in (("highest", examples[-1]), ("lowest", examples[0])):
             values = self._tokens(record)["running"].to_numpy()
-            drawings[end] = partial(
+            drawings[f"{end}-scoring-text"] = partial(
                 figures.token_values,
                 self.cache,
                 record.id,
@@ -82,11 +83,10 @@ class Monitor(Result):
             return "No held-out text has the label, so the probe's accuracy here is unknown."
         first = self.curve.iloc[0]
         last = self.curve.iloc[-1]
+        after_one, after_all = (with_interval(x.accuracy, x.low, x.high) for x in (first, last))
         return (
-            f"On {last.n_examples:,.0f} held-out texts, accuracy is {first.accuracy:.3f} "
-            f"({first.low:.3f} to {first.high:.3f}) after one token, and {last.accuracy:.3f} "
-            f"({last.low:.3f} to {last.high:.3f}) after all. The commonest class alone gives "
-            f"{last.majority:.3f}."
+            f"On {counted(int(last.n_examples), 'held-out text')}, accuracy is {after_one} after "
+            f"one token, and {after_all} after all. The commonest class gives {last.majority:.3f}."
         )
 
     def _extremes(self) -> list[Record]:
@@ -139,8 +139,7 @@ def monitor(head: Head, cache: Cache, of: Label | None = None) -> Monitor:
     cache = cache.at(head.spec.site)
     by_chunk = [_probabilities(head, chunk) for chunk in cache.chunks(_CHUNK_ROWS)]
     alone, running = (torch.cat(parts) for parts in zip(*by_chunk, strict=True))
-    held_out = cache.select(lambda record: not head.has_seen_group(record))
-    held_out = _without_copies(head, held_out)
+    held_out = head.held_out(cache)
 
     table = cache.table()[["id", "group", "position", "token_text"]]
     table = table.assign(
@@ -165,29 +164,16 @@ def _probabilities(head: Head, cache: Cache) -> tuple[_Probabilities, _Probabili
     x = cache.vectors(head.layer).flatten(1)
     counts = torch.from_numpy(~cache.at_first_token()).float()[:, None]
     means = []
-    for rows, counted in zip(x.split(cache.n_rows), counts.split(cache.n_rows), strict=True):
-        n_counted = counted.cumsum(0)
-        means.append(torch.where(n_counted > 0, (rows * counted).cumsum(0) / n_counted, rows))
+    for rows, is_counted in zip(x.split(cache.n_rows), counts.split(cache.n_rows), strict=True):
+        n_counted = is_counted.cumsum(0)
+        means.append(torch.where(n_counted > 0, (rows * is_counted).cumsum(0) / n_counted, rows))
     return head(x), head(torch.cat(means))
-
-
-def _has_label(head: Head, cache: Cache) -> Cache:
-    return cache.select(lambda record: record.labels.get(head.target) is not None)
-
-
-def _without_copies(head: Head, cache: Cache) -> Cache:
-    """Without examples that have only rows which the head was fitted on, under another group."""
-    if not len(labelled := _has_label(head, cache)):
-        return cache
-    rows = head.rows_of(labelled)
-    is_copy = pd.Series(head.has_seen(rows)).groupby(rows.table["id"]).all()
-    return cache.select(lambda record: not is_copy.get(record.id, False))
 
 
 def _curve(
     head: Head, held_out: Cache, tokens: pd.DataFrame, running: _Probabilities
 ) -> pd.DataFrame:
-    scored = _has_label(head, held_out)
+    scored = held_out.select(lambda record: record.labels.get(head.target) is not None)
     if not len(scored):
         return pd.DataFrame()
     examples = targets.labelled(scored, head.target, "mean")

@@ -67,8 +67,8 @@ class Probes(Result):
     chosen: Interval
     """The test score at the layer that tuning groups chose, in each fold anew."""
     predictions: pd.DataFrame
-    """The table of the tested rows, with those outputs: `predicted` and its `confidence`, or
-    `true_NAME` and `predicted_NAME` for each numeric target."""
+    """The table of the tested rows, with those outputs: `predicted`, `predicted_probability` and
+    `predicted_rightly`, or `true_NAME` and `predicted_NAME` for each numeric target."""
     split: Split[Cache]
     """That of the heads, which in a cross-validation is its first fold."""
     n_folds: int
@@ -81,7 +81,7 @@ class Probes(Result):
     @property
     def verdict(self) -> str:
         """Whether it beats its baselines, in a sentence or two."""
-        return verdict(self.curve, self.chosen)
+        return verdict(self.curve, self.chosen, self.n_folds)
 
     def contents(self) -> Contents:
         tables = {"probe": self.curve, "best": self._best_scores}
@@ -132,13 +132,13 @@ class Probes(Result):
         if self.n_folds > 1:
             how = (
                 f"Scores are from {self.n_folds} folds, each with its own choice of penalty and "
-                f"layer. The heads are the first fold's, with {counts}; it chose layer "
+                f"layer. The saved probes are the first fold's, with {counts}; it chose layer "
                 f"{self.best.layer}."
             )
         return [
             self.verdict,
             how,
-            f"Rows are {'whole examples' if rows in EXAMPLE_POOLS else rows}.",
+            f"The probe reads {'whole examples' if rows in EXAMPLE_POOLS else f'single {rows}'}.",
             *self.left_out,
         ]
 

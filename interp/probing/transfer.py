@@ -37,7 +37,7 @@ class Transfer(Result):
         train, test: The data set that it is fitted on, and the one that it is tested on.
         score, low, high: Held-out accuracy or R², with a 95% interval over groups.
         majority: The score of the best constant on the test set.
-        auroc: The area under the ROC curve, which does not depend on a threshold.
+        auroc*: The area under the ROC curve, which depends on no threshold, and its interval.
         n_rows, n_groups: How many were tested.
     """
 
@@ -60,6 +60,10 @@ class Transfer(Result):
             f"data sets, the {self.metric} for {self.target} at layer {self.layer} is above "
             "that of the best constant on the test set, at 95%."
         )
+        if "auroc" in across and (n_reversed := (across["auroc_high"] < 0.5).sum()):
+            note += (
+                f" In {n_reversed} the AUROC is below 0.5, so there the probe points the wrong way."
+            )
         drawings = {"transfer": partial(self._draw, "score", self.metric)}
         if "auroc" in self.table:
             drawings["auroc"] = partial(self._draw, "auroc", "AUROC")
@@ -145,5 +149,6 @@ def _scores(head: Head, rows: Labelled) -> dict[str, float]:
     scores = {"score": score.value, "low": score.low, "high": score.high, "majority": 0.0}
     if head.classes:
         scores["majority"] = float((y > 0).float().mean(0).max())
-        scores["auroc"] = metrics.auroc(outputs, y, rows.groups).value
+        auroc = metrics.auroc(outputs, y, rows.groups)
+        scores |= {"auroc": auroc.value, "auroc_low": auroc.low, "auroc_high": auroc.high}
     return scores | {"n_rows": len(y), "n_groups": len(set(rows.groups))}

@@ -46,19 +46,21 @@ def margins(
     return pd.DataFrame(lines)
 
 
-def verdict(curve: pd.DataFrame, chosen: Interval) -> str:
+def verdict(curve: pd.DataFrame, chosen: Interval, n_folds: int) -> str:
     """`chosen` is the score at the layer that tuning groups chose."""
     first = curve.iloc[0]
     of_each = curve.filter(like=BY_TARGET)
     metric = f"the mean {first.metric}" if curve.filter(regex="^r2_").size else first.metric
     opening = f"{metric} is {chosen.value:.3f} ({chosen.low:.3f} to {chosen.high:.3f})"
     opening = f"For {first.target}, {opening} on {first.n_groups:,} test groups"
+    if len(curve) > 1:
+        opening += f", at the layer that {'each fold' if n_folds > 1 else 'tuning'} chose"
     if "beats_baselines" not in curve:
         return f"{opening}. No baselines were fitted, so there is no verdict."
     if first.n_groups < MIN_GROUPS:
         return (
-            f"{opening}: too few groups to say whether that beats its baselines. It takes "
-            f"{MIN_GROUPS}."
+            f"{opening}: too few groups to say whether that beats its baselines. That takes "
+            f"{MIN_GROUPS} test groups."
         )
     rival = f"the best is {first.best_baseline}, at {first.score - first.margin:.3f}"
     alone = [name.removeprefix(BY_TARGET) for name in of_each if of_each[name].any()]

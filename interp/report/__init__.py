@@ -6,6 +6,7 @@ import html
 import os
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
@@ -15,7 +16,17 @@ import jinja2
 import pandas as pd
 
 from caches.manifest import MANIFEST
-from interp.arguments import CACHE, CACHE_OR_FOLDER, INDEX, TABLE, TEXT, checked, of_class
+from interp.arguments import (
+    CACHE,
+    CACHE_OR_FOLDER,
+    ID,
+    INDEX,
+    TABLE,
+    TEXT,
+    checked,
+    list_of,
+    of_class,
+)
 from interp.cache.reading import Cache, open_cache
 from interp.errors import InputError
 from interp.figures.files import FIGURE, to_png
@@ -41,7 +52,9 @@ class Report:
     notes: list[str]
     """What was left out or could not be checked, and why."""
     _title: str | None
+    _summary: str
     _n_examples: int
+    _ids: list[str]
     _caches: list[Cache] = field(default_factory=list)
     _sections: list[Section] = field(default_factory=list)
 
@@ -62,6 +75,8 @@ class Report:
         own_findings = [caption] if caption else []
         if isinstance(content, Cache):
             self._caches.append(content)
+            notes = [f"The explorer, below, has the activations of {content.subject}."]
+            self._sections.append(Section(title, findings=own_findings, notes=notes))
         elif isinstance(content, Result):
             self._sections.append(_result_section(title, content, own_findings))
         elif isinstance(content, pd.DataFrame | pd.Series):
@@ -79,7 +94,7 @@ class Report:
     def html(self) -> str:
         """The whole page."""
         sections = self._sections
-        head = opening(self._caches, sections)
+        head = opening(self._caches, sections, may_quote=self._n_examples > 0)
         findings = "\n".join(finding for section in sections for finding in section.findings)
         undefined = dict(terms.COMMON)
 
@@ -96,6 +111,7 @@ class Report:
         pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
         return pages.from_string(_packaged("page.html")).render(
             title=self._title or head.title,
+            summary=self._summary,
             sentences=head.sentences,
             notes=self.notes,
             opening_terms=opening_terms,
@@ -105,7 +121,8 @@ class Report:
                 f"{s.title} ({s.folder})" if s.folder and n_with_title[s.title] > 1 else s.title
                 for s in sections
             ],
-            explorer=explorer(self._caches, sections, self._n_examples),
+            names_subjects=len({section.models for section in sections} - {""}) > 1,
+            explorer=explorer(self._caches, sections, self._n_examples, self._ids),
             caches=[(cache.short_name, facts(cache)) for cache in self._caches],
             packaged=_packaged,
         )
@@ -124,21 +141,30 @@ class Report:
         return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
-@checked(run=CACHE_OR_FOLDER, n_images=INDEX, title=TEXT)
+@checked(
+    run=CACHE_OR_FOLDER,
+    n_images=INDEX,
+    title=TEXT,
+    summary=TEXT,
+    ids=list_of(ID, "a list of examples' ids"),
+)
 def make_report(
     run: Cache | str | os.PathLike[str] | None = None,
     *,
     title: str | None = None,
+    summary: str = "",
     n_images: int = 6,
+    ids: Sequence[str] = (),
 ) -> Report:
     """A report of every result and cache in or below the folder `run`. Without one it is empty.
 
     A result is left out, with a note, if what it was computed from has changed since. The explorer
-    holds `n_images` examples of each cache, with their pictures and prompts. With 0 it is left
-    out. The `title` by default names the model and the data.
+    holds `n_images` examples of each cache, or those with these `ids`, with their pictures and
+    prompts. With 0 it is left out. The `title` by default names the model and the data. A `summary`
+    of your own stands under it, as plain text.
     """
     if run is None:
-        return Report([], title, n_images)
+        return Report([], title, summary, n_images, [*map(str, ids)])
     folder = run.folder if isinstance(run, Cache) else Path(run).absolute()
     notes: list[str] = []
     caches = [open_cache(run)] if isinstance(run, Cache) or (folder / MANIFEST).exists() else []
@@ -147,7 +173,7 @@ def make_report(
     if not caches and not sections:
         advice = " ".join(notes) or "Name the folder of a run, or none for an empty report."
         raise InputError(f"{run} holds no cache and no current results. {advice}")
-    return Report(notes, title, n_images, caches, sections)
+    return Report(notes, title, summary, n_images, [*map(str, ids)], caches, sections)
 
 
 def _result_section(title: str, result: Result, own_findings: list[str]) -> Section:

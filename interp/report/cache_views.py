@@ -15,6 +15,7 @@ from interp.cache.reading import Cache, Record
 from interp.cache.tables import BOX, thumbnails_onto_tiles
 from interp.layers import PATTERN, Layer
 from interp.probing.heads import Head
+from interp.report.sections import Section
 from interp.results import views
 from interp.results.views import LayerCosines, Part, Shown, View
 from interp.rows.attended import Onto
@@ -24,12 +25,12 @@ Heads = Mapping[Layer, Head]
 
 
 class CacheViews:
-    def __init__(self, cache: Cache, probes: Sequence[Heads]) -> None:
-        """Of the `probes`, those are shown that were fitted on rows like this cache's."""
+    def __init__(self, cache: Cache, sections: Sequence[Section]) -> None:
+        """Of the sections' probes, those are shown that were fitted on rows like this cache's."""
         self.cache = cache
         sites = [site for site in cache.sites if site != PATTERN]
         self._rows = cache.at(sites[0]) if sites else None
-        self._probes = [heads for heads in probes if _can_show(heads, cache)]
+        self._probes = [s.heads for s in sections if s.heads and _can_show(s, cache)]
 
     @cached_property
     def examples(self) -> list[Record]:
@@ -71,11 +72,16 @@ class CacheViews:
         return views.of_record(record, example.picture, found)
 
 
-def _can_show(heads: Heads, cache: Cache) -> bool:
-    head = next(iter(heads.values()))
+def _can_show(section: Section, cache: Cache) -> bool:
+    head = next(iter(section.heads.values()))
     if head.query is not None or head.pool == "concat" or head.differences(cache):
         return False
-    return set(heads) <= set(cache.at(head.spec.site).layers)
+    at_site = cache.at(head.spec.site)
+    if cache.info["model_type"] == "arrays":  # only a name, maybe the default, says whose they are
+        sources = section.provenance.sources if section.provenance else ()
+        if at_site.fingerprint not in {source.fingerprint for source in sources}:
+            return False
+    return set(section.heads) <= set(at_site.layers)
 
 
 @dataclass(frozen=True)
@@ -145,8 +151,10 @@ class _Example:
         outputs = [head(self.cache.vectors(k, pool=pool).flatten(1)) for k, head in heads.items()]
         values = torch.stack(outputs).mT[:, list(order)].numpy()
         note = "The probe has not seen this example's group."
-        if first.seen_groups is None or first.has_seen_group(self.record):
+        if first.seen_groups is None or not first.held_out(self.cache).examples:
             note = "The probe was fitted or tuned on this example's group, which flatters it."
+        if (truth := self.record.labels.get(first.target)) is not None:
+            note += f" Its true {first.target} is {truth}."
         if pool is None and first.pool:
             note += f" It was fitted on pooled tokens ({first.pool}), and here reads each alone."
         if len(order) < len(names):

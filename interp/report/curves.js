@@ -47,11 +47,13 @@ function makeReadable(reader) {
     const step = steps[slider.value];
     const here = points.filter((point) => point.step === step);
     const panels = distinct(here.map((point) => point.panel));
+    const curves = distinct(here.map((point) => point.curve));
     const cell = (curve, panel) => withInterval(here.find((p) => p.curve === curve && p.panel === panel));
-    const rows = distinct(here.map((point) => point.curve)).map(
-      (curve) => tableRow(curve, panels.map((panel) => cell(curve, panel)), "td"),
-    );
-    reader.querySelector("table").replaceChildren(tableRow("", panels, "th"), ...rows);
+    // The longer side runs down the page.
+    const rows = panels.length > curves.length
+      ? [tableRow("", curves, "th"), ...panels.map((p) => tableRow(p, curves.map((c) => cell(c, p)), "td"))]
+      : [tableRow("", panels, "th"), ...curves.map((c) => tableRow(c, panels.map((p) => cell(c, p)), "td"))];
+    reader.querySelector("table").replaceChildren(...rows);
     reader.querySelector(".step").textContent = step;
     slider.ariaValueText = step;
     plot.replaceChildren(picture, ...panels.map((panel) => mark(here.find((p) => p.panel === panel))));

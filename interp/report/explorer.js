@@ -240,10 +240,20 @@ function show() {
   paint();
 }
 
-GROUPS.forEach((examples, n) => $("example").add(new Option(examples.map(({id}) => id).join(" and "), n)));
+function menuName(examples) {
+  const ids = examples.map(({id}) => id).join(" and ");
+  return examples[0].picture ? ids : `${ids}: ${examples[0].text.replace(/^[^]*user: /, "").slice(0, 50)}`;
+}
+
+GROUPS.forEach((examples, n) => $("example").add(new Option(menuName(examples), n)));
 $("scale").style.background = `linear-gradient(to right, ${VIRIDIS.map((rgb) => `rgb(${rgb})`)})`;
 for (const id of ["example", "view"]) $(id).addEventListener("change", show);
 for (const id of ["option", "layer", "grid"]) $(id).addEventListener("input", paint);
 window.addEventListener("pageshow", show);
-reference = GROUPS[0][0].views[0].places.names.length >> 1;
+const firstPlaces = GROUPS[0][0].views[0].places;
+const areas = firstPlaces.areas ?? [];
+// On a grid the middle cell, and else the smallest region, which is seldom the background.
+const isGrid = Math.max(...areas) <= 1.5 * Math.min(...areas);
+reference = isGrid ? areas.length >> 1 : areas.indexOf(Math.min(...areas));
+cursor = firstPlaces.texts ? firstPlaces.names.length - 1 : 0;
 show();

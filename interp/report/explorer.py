@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from interp.cache.reading import Cache, Record
+from interp.errors import InputError, listed
 from interp.report.cache_views import CacheViews
 from interp.report.sections import Section
-from interp.results.views import Shown
+from interp.results.views import Shown, evenly_spaced
 
 _MAX_CACHES = 4
 _MAX_SIDE_BY_SIDE = 4
@@ -25,19 +27,34 @@ class Explorer:
     """On what is left out."""
 
 
+class _Found(NamedTuple):
+    example: Shown
+    source: str
+    """The name of its cache or result."""
+
+
 def explorer(
-    caches: Sequence[Cache], sections: Sequence[Section], n_examples: int
+    caches: Sequence[Cache], sections: Sequence[Section], n_examples: int, ids: Sequence[str]
 ) -> Explorer | None:
-    probes = [section.heads for section in sections if section.heads]
-    all_views = (CacheViews(cache, probes) for cache in caches)
-    usable = [views for views in all_views if views.examples] if n_examples else []
-    examples: dict[str, Shown] = {}
+    """With `ids`, those are a cache's examples, and else `n_examples` are chosen."""
+    if not n_examples:
+        return None
+    all_views = (CacheViews(cache, sections) for cache in caches)
+    usable = [views for views in all_views if views.examples]
+    if lacking := set(ids) - {record.id for views in usable for record in views.examples}:
+        raise InputError(
+            f"ids has {listed(sorted(lacking))}, of which no cache has anything to show."
+        )
+    found: list[_Found] = []
     notes = []
     for views in usable[:_MAX_CACHES]:
-        chosen = _spread_over_groups(views.examples, n_examples)
-        cosine_bytes = _COSINE_BYTES // (len(chosen) * len(usable[:_MAX_CACHES]))
-        for record in chosen:
-            _merge(examples, views.shown(record, cosine_bytes), views.cache.short_name)
+        # The examples of earlier caches come first, so that each has the views of all.
+        wanted = set(ids) or {each.example["id"] for each in found}
+        chosen = [record for record in views.examples if record.id in wanted]
+        if not ids:
+            chosen = chosen[:n_examples] or _spread_over_groups(views.examples, n_examples)
+        cosine_bytes = _COSINE_BYTES // (max(len(chosen), 1) * len(usable[:_MAX_CACHES]))
+        found += [_Found(views.shown(r, cosine_bytes), views.cache.short_name) for r in chosen]
         n_left_out = len(views.cache) - len(chosen)
         notes.append(
             f"It shows {len(chosen):,} of the {views.cache.data_name} in {views.cache.short_name}"
@@ -45,18 +62,12 @@ def explorer(
         )
     if left_out := usable[_MAX_CACHES:]:
         notes.append(f"It leaves out {len(left_out)} older caches. Make a report of each.")
-    for section in sections:
-        for example in section.examples[:n_examples]:
-            _merge(examples, example, section.folder or section.title)
-    by_group: dict[str, list[Shown]] = defaultdict(list)
-    for example in examples.values():
-        if example["views"]:
-            by_group[example["group"]].append(example)
-    groups = [
-        members[start : start + _MAX_SIDE_BY_SIDE]
-        for members in by_group.values()
-        for start in range(0, len(members), _MAX_SIDE_BY_SIDE)
-    ]
+    for section in (section for section in sections if section.examples):
+        kept = evenly_spaced(len(section.examples), n_examples)
+        if section.provenance and len(section.examples) > 1:
+            notes.append(f"{section.title} is shown for {len(kept)} of {section.provenance.data}.")
+        found += [_Found(section.examples[n], section.folder or section.title) for n in kept]
+    groups = _side_by_side(_merged(found))
     return Explorer(groups, notes) if groups else None
 
 
@@ -77,11 +88,29 @@ def _spread_over_groups(records: Sequence[Record], n_wanted: int) -> list[Record
     return [record for index in chosen for record in sets[index]][:n_wanted]
 
 
-def _merge(examples: dict[str, Shown], new: Shown, source: str) -> None:
-    """A view whose name is taken gets that of its `source` added."""
-    example = examples.setdefault(new["key"], {**new, "views": []})
-    example["picture"] = example["picture"] or new["picture"]
-    taken = {view["name"] for view in example["views"]}
-    for view in new["views"]:
-        name = f"{view['name']} ({source})" if view["name"] in taken else view["name"]
-        example["views"].append({**view, "name": name})
+def _merged(found: Sequence[_Found]) -> list[Shown]:
+    """Each example once. A kind of view that several sources have is named after its own."""
+    sources: dict[str, set[str]] = defaultdict(set)
+    for example, source in found:
+        for view in example["views"]:
+            sources[view["name"]].add(source)
+    examples: dict[str, Shown] = {}
+    for new, source in found:
+        example = examples.setdefault(new["key"], {**new, "views": []})
+        example["picture"] = example["picture"] or new["picture"]
+        for view in new["views"]:
+            name = f"{view['name']} ({source})" if len(sources[view["name"]]) > 1 else view["name"]
+            n_alike = sum(other["name"].startswith(name) for other in example["views"])
+            example["views"].append({**view, "name": f"{name} {n_alike + 1}" if n_alike else name})
+    return [example for example in examples.values() if example["views"]]
+
+
+def _side_by_side(examples: Sequence[Shown]) -> list[list[Shown]]:
+    by_group: dict[str, list[Shown]] = defaultdict(list)
+    for example in examples:
+        by_group[example["group"]].append(example)
+    return [
+        members[start : start + _MAX_SIDE_BY_SIDE]
+        for members in by_group.values()
+        for start in range(0, len(members), _MAX_SIDE_BY_SIDE)
+    ]

@@ -1,14 +1,14 @@
 """What a report says of its models and data."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from interp.cache.reading import Cache
-from interp.display import joined
+from interp.display import counted, joined
 from interp.layers import describe
 from interp.report.sections import Section
+from interp.results.provenance import Data, data_of
 
 
 @dataclass(frozen=True)
@@ -17,33 +17,37 @@ class Opening:
     sentences: list[str]
 
 
-def opening(caches: Sequence[Cache], sections: Sequence[Section]) -> Opening:
+def opening(caches: Sequence[Cache], sections: Sequence[Section], *, may_quote: bool) -> Opening:
     sources = [s for section in sections if section.provenance for s in section.provenance.sources]
     models = [*(cache.model_name for cache in caches), *(s.model for s in sources if s.model)]
-    data = [*(c.data_name for c in caches), *(s.data for s in sources if s.data)]
+    data = [*map(data_of, caches), *(source.data for source in sources if source.data)]
+    largest: dict[str, Data] = {}
+    for each in sorted(data, key=lambda each: -each["n_examples"]):
+        largest.setdefault(joined(each["names"]), each)
+    phrases = [each["phrase"] for each in largest.values()]
+
     sentences = []
     if models:
         n_blocks = {cache.model_name: cache.info["n_layers"] for cache in caches}
         sized = [f"{m} ({n_blocks[m]} blocks)" if m in n_blocks else m for m in models]
-        sentences.append(
-            f"The {'model is' if len({*models}) == 1 else 'models are'} {joined(sized)}."
-        )
+        verb = "model is" if len(set(models)) == 1 else "models are"
+        sentences.append(f"The {verb} {joined(sized)}.")
     if data:
-        described = {cache.data_name: _data(cache) for cache in caches}
-        sentences.append(
-            f"The data are {'; '.join(dict.fromkeys(described.get(d, d) for d in data))}."
-        )
+        sentences.append(f"The data are {joined(phrases)}.")
+        if may_quote and (text := next(iter(largest.values()))["first_text"].strip()):
+            sentences.append(f"One of them reads: “{text}”")
+        if len({each["phrase"] for each in data}) > len(phrases):
+            sentences.insert(2, "Each figure says how many it rests on.")
     trained = [model for model in models if not model.endswith("with random weights")]
     short_names = joined(model.rpartition("/")[2] for model in trained or models)
-    commonest = [name for name, _ in Counter(data).most_common(1)]
-    return Opening(" on ".join(filter(None, [short_names, *commonest])) or "Report", sentences)
+    return Opening(" on ".join(filter(None, [short_names, *phrases[:1]])) or "Report", sentences)
 
 
 def _data(cache: Cache) -> str:
     n_groups = len({record.group for record in cache.examples})
     labels = [name for r in cache.examples for name in (*r.region_labels, *r.labels)]
     labelled = f", labelled by {joined(labels)}" if labels else ""
-    return f"{cache.data_name} in {n_groups:,} groups{labelled}"
+    return f"{cache.data_name} in {counted(n_groups, 'group')}{labelled}"
 
 
 def facts(cache: Cache) -> dict[str, str]:

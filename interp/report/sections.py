@@ -13,13 +13,24 @@ from interp.layers import Layer, by_depth
 from interp.probing.heads import Head
 from interp.report import terms
 from interp.results.about import About
-from interp.results.files import as_csv
+from interp.results.files import as_csv, file_name
 from interp.results.provenance import Provenance
 from interp.results.result import VIEWS
 from interp.results.shown_tables import ShownTable, shown_table
 from interp.results.views import Shown, as_base64
 
 MAX_DOWNLOAD_BYTES = 2_000_000
+_PLAIN_NAMES = {
+    "best": "the best",
+    "closest": "each layer's closest match",
+    "first": "the first lines",
+    "headline": "the deepest layer",
+    "largest": "the largest effects",
+    "likeliest": "by place and layer",
+    "probe": "every layer",
+    "shown": "both ends",
+}
+"""Of tables, by the stems of their files."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +95,13 @@ class Section:
     """Sentences on what it was computed from, and how."""
     provenance: Provenance | None = None
     heads: dict[Layer, Head] = field(default_factory=dict)
+    """Of a probe, for the explorer."""
     examples: list[Shown] = field(default_factory=list)
-    """Both are for the explorer."""
+    """Those that its result gives the explorer."""
+
+    @property
+    def models(self) -> str:
+        return self.provenance.models if self.provenance else ""
 
     @property
     def text(self) -> str:
@@ -116,8 +132,9 @@ def read_section(folder: Path, name: str, about: About, not_found: list[str]) ->
             notes.append(f"The table {path.name} is missing or cannot be read.")
         else:
             meanings = terms.of_columns(shown["columns"], {**about.columns, **about.terms})
-            tables.append(Table(stem, shown, meanings))
+            tables.append(Table(_PLAIN_NAMES.get(stem, stem), shown, meanings))
     paths = [folder / file for file in about.files if file.endswith(".csv")]
+    paths = [p for p in paths if p.is_file() and (p.stem in about.tables or not _is_by_example(p))]
     origin = _origin(about.provenance)
     if not_found:
         kinds = " and ".join(dict.fromkeys(not_found))
@@ -136,7 +153,7 @@ def read_section(folder: Path, name: str, about: About, not_found: list[str]) ->
         notes=notes,
         figures=figures,
         tables=tables,
-        downloads=[_download(path) for path in paths if path.is_file()],
+        downloads=[_download(path) for path in paths],
         terms=dict(about.terms),
         origin=origin,
         provenance=about.provenance,
@@ -146,12 +163,20 @@ def read_section(folder: Path, name: str, about: About, not_found: list[str]) ->
 
 
 def table_section(title: str, table: pd.DataFrame, findings: list[str]) -> Section:
-    """An index is shown if it has names, or anything but row numbers."""
-    if any(table.index.names) or not pd.api.types.is_integer_dtype(table.index):
+    """An index is shown unless it only numbers the rows."""
+    if any(table.index.names) or not table.index.equals(pd.RangeIndex(len(table))):
         table = table.reset_index(allow_duplicates=True)
-    download = Download.of("table.csv", as_csv(table))
-    tables = [Table("Table", shown_table(table))]
+    name = f"{file_name(title)}.csv"
+    is_small = 2 * table.size <= MAX_DOWNLOAD_BYTES  # a cell and its comma
+    download = Download.of(name, as_csv(table)) if is_small else Download(name, None)
+    tables = [Table("", shown_table(table))]
     return Section(title, findings=findings, tables=tables, downloads=[download])
+
+
+def _is_by_example(path: Path) -> bool:
+    """Such a table holds texts and labels that the page does not show, and so stays out of it."""
+    with path.open("rb") as file:
+        return b"id" in file.readline().strip().split(b",")
 
 
 def _download(path: Path) -> Download:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 
 COMMON = {
     "layer": "Layer k is the model's state after k blocks, and layer 0 its input. For heads and "
@@ -37,13 +38,13 @@ def used_in(text: str, definitions: Mapping[str, str]) -> dict[str, str]:
 
 
 def of_columns(columns: Collection[str], definitions: Mapping[str, str]) -> dict[str, str]:
-    """A name that ends in * stands for all that begin so."""
-
-    def occurs(name: str) -> bool:
-        is_prefix = name.endswith("*")
-        return any(c.startswith(name[:-1]) for c in columns) if is_prefix else name in columns
-
-    return {key: meaning for key, meaning in definitions.items() if any(map(occurs, _names(key)))}
+    """For these alone, and each once. A name that ends in * stands for all that begin so."""
+    by_key: dict[str, list[str]] = {}
+    for column in columns:
+        keys = [k for k in definitions if any(fnmatchcase(column, name) for name in _names(k))]
+        if keys:
+            by_key.setdefault(keys[0], []).append(column)
+    return {", ".join(names): definitions[key] for key, names in by_key.items()}
 
 
 def _names(key: str) -> list[str]:

@@ -11,7 +11,9 @@ from caches import digest
 
 def as_csv(table: pd.DataFrame) -> bytes:
     """Text that a spreadsheet would run as a formula begins with an apostrophe."""
-    return str(table.map(_inert).rename(columns=_inert).to_csv(index=False)).encode()
+    return str(table.map(_inert).rename(columns=_inert).to_csv(index=False)).encode(
+        errors="replace"
+    )
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:

@@ -8,7 +8,7 @@ from interp.encoding.prompts import Prompt
 from interp.encoding.regions import regions_of
 from interp.errors import listed
 from interp.models.model import Model
-from interp.results.provenance import Source
+from interp.results.provenance import Data, Source, excerpt
 from interp.text import Json
 
 
@@ -36,8 +36,22 @@ def examples_source(prompts: Sequence[Prompt]) -> Source:
     ids = [prompt.example.id for prompt in prompts]
     fingerprint = digest(*(_content(prompt) for prompt in prompts))
     names = dict.fromkeys(filter(None, (prompt.example.data_name for prompt in prompts)))
-    data = data_phrase(len(ids), names, has_images=any(prompt.pictures for prompt in prompts))
+    images = {picture.digest for prompt in prompts for picture in prompt.pictures}
+    data = Data(
+        phrase=data_phrase(len(ids), len(images), names),
+        names=list(names),
+        n_examples=len(ids),
+        first_text=excerpt(_own_text(prompts[0])) if prompts else "",
+    )
     return Source("examples", f"{len(ids):,} examples: {listed(ids, 3)}", fingerprint, data=data)
+
+
+def _own_text(prompt: Prompt) -> str:
+    """Of its last turn."""
+    example = prompt.example
+    if example.token_ids is not None:
+        return prompt.text
+    return "".join(part["text"] for part in example.turns[-1]["content"] if part["type"] == "text")
 
 
 def _content(prompt: Prompt) -> str:

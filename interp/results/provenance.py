@@ -6,13 +6,38 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypedDict
 
 from caches import Store, digest
 from interp.cache.reading import Cache, Record
 from interp.display import joined
 from interp.models.checkpoint import file_sha256
 from interp.text import Json
+
+_EXCERPT = 200
+
+
+class Data(TypedDict):
+    """Some examples, for a reader."""
+
+    phrase: str
+    """Such as "600 texts (cities.csv)"."""
+    names: list[str]
+    n_examples: int
+    first_text: str
+
+
+def data_of(cache: Cache) -> Data:
+    first = cache.examples[0].messages[-1]["content"] if len(cache) else ""
+    names = cache.info.get("data", [])
+    return Data(
+        phrase=cache.data_name, names=names, n_examples=len(cache), first_text=excerpt(first)
+    )
+
+
+def excerpt(text: str) -> str:
+    """Its end."""
+    return text if len(text) <= _EXCERPT else f"…{text[-_EXCERPT:]}"
 
 
 @dataclass(frozen=True)
@@ -26,8 +51,8 @@ class Source:
     site: str | None = None
     """Of a cache."""
     model: str | None = None
-    data: str | None = None
-    """The name of its model, and its examples in a few words, as far as it has them."""
+    """The name of its model, if it has one."""
+    data: Data | None = None
 
 
 @dataclass(frozen=True)
@@ -45,9 +70,15 @@ class Provenance:
     @property
     def subject(self) -> str:
         """The model and the data, as figures name them."""
-        models = joined(source.model for source in self.sources if source.model)
-        data = joined(source.data for source in self.sources if source.data)
-        return " on ".join(filter(None, [models, data]))
+        return " on ".join(filter(None, [self.models, self.data]))
+
+    @property
+    def models(self) -> str:
+        return joined(source.model for source in self.sources if source.model)
+
+    @property
+    def data(self) -> str:
+        return joined(source.data["phrase"] for source in self.sources if source.data)
 
     def repeats(self, earlier: "Provenance") -> bool:
         """Whether it is the same analysis, with the same options, of the same content."""
@@ -80,7 +111,7 @@ def _cache_source(used: Cache) -> Source:
     )
     path = None if used.is_temporary else str(used.folder.resolve())
     return Source(
-        "cache", description, whole.fingerprint, path, used.site, used.model_name, used.data_name
+        "cache", description, whole.fingerprint, path, used.site, used.model_name, data_of(used)
     )
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from interp import figures
-from interp.arguments import PATH, checked, list_of
+from interp.arguments import PATH, TEXT, checked, list_of
 from interp.display import as_text
 from interp.errors import InputError
 from interp.figures.annotations import name_subject
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 VIEWS = "explorer.json"
+_MAX_PRINTED_ROWS = 50
 
 
 @dataclass(frozen=True)
@@ -71,15 +72,20 @@ class Result(ABC):
         """All its figures, by name."""
         return {name: self._drawn(draw) for name, draw in self.contents().figures.items()}
 
-    @checked(inputs=list_of(PATH, "a list of paths"))
+    @checked(title=TEXT, inputs=list_of(PATH, "a list of paths"))
     def save(
-        self, folder: str | os.PathLike[str], *, inputs: Sequence[str | os.PathLike[str]] = ()
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        title: str | None = None,
+        inputs: Sequence[str | os.PathLike[str]] = (),
     ) -> Path:
         """Write its tables as CSV, its figures as PNG and PDF, and about.json for the report.
 
         A result that the folder holds already is replaced if this is the same analysis, with the
         same options, of the same sources. Any other is moved, whole, to `earlier/` in the folder.
         `inputs` are files that the examples came from: if one changes, the result is stale.
+        `title` heads its section in a report.
         """
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -92,7 +98,7 @@ class Result(ABC):
             definitions = definitions_in(*contents.defined_by or [type(self)])
             written = [path for path in staging.rglob("*") if path.is_file()]
             about = About(
-                title=contents.title,
+                title=title or contents.title,
                 notes=contents.notes,
                 tables=list(contents.tables),
                 figures=list(contents.figures),
@@ -109,7 +115,7 @@ class Result(ABC):
 
     def __repr__(self) -> str:
         contents = self.contents()
-        tables = [as_text(table) for table in contents.tables.values()]
+        tables = [as_text(table, _MAX_PRINTED_ROWS) for table in contents.tables.values()]
         return "\n\n".join(["\n".join(contents.notes), *tables])
 
     def _drawn(self, draw: Callable[[], Figure]) -> Figure:

@@ -25,4 +25,6 @@ def shown_table(table: pd.DataFrame) -> ShownTable:
 def _cell(value: object) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
+    if isinstance(value, tuple):  # of tokens
+        return " ".join(map(repr, value))
     return significant(float(value)) if pd.api.types.is_float(value) else str(value)  # type: ignore[arg-type]

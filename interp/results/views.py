@@ -241,9 +241,8 @@ def _mask_path(mask: Shaped[np.ndarray, "y x"], size: Sequence[int]) -> str:
     small = Image.fromarray(mask.astype(np.float32))
     small.thumbnail((_MASK_SIDE, _MASK_SIDE), Image.Resampling.BOX, reducing_gap=None)
     shares = np.asarray(small)
-    inside = np.pad(shares >= min(0.5, shares.max()), 1) & bool(mask.any())
     path = ""
-    for outline in contour_generator(z=inside).lines(0.5):
+    for outline in contour_generator(z=np.pad(shares, 1)).lines(min(0.5, shares.max() / 2)):
         points = (np.asarray(outline) - 0.5) * np.divide(size, small.size)
         turns = np.diff(np.asarray(outline), 2, axis=0).any(1)
         corners = points[np.concatenate([[True], turns, [False]])]

@@ -148,6 +148,7 @@ def similarity_analysis(
     label = label_name(cache, label)[0] if label else default_label(cache, by or "condition")
     by = by or default_by(cache, label)
     chosen_layers = choose_layers(layers, cache.layers)
+    cache = Cache(cache.store, cache.examples, cache.site, {cache.site: chosen_layers})
     references = _references(cache, example, region)
     measure = partial(
         measure_curves,

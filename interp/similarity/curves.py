@@ -60,7 +60,7 @@ def similarity_curves(
     `contrasts` adds slopes by name: each function gives a centred regressor for an example's pairs.
 
     Columns:
-        condition, kind, measure: The value of `by`, and which pairs are compared.
+        condition, kind, measure: The part of the data, and which pairs are compared.
         layer, normed: The layer. "final" has the last layer's number, with `normed` true.
         value, low, high: The mean cosine or the difference, with a 95% interval over groups.
         excess*: The value minus its null, with its interval.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from interp.display import layer_names, significant
+from interp.display import layer_names, with_interval
 
 _COLUMNS = (
     *("condition", "measure", "value", "low", "high", "null", "excess_low", "excess_high"),
@@ -42,9 +42,7 @@ def findings(curves: pd.DataFrame) -> Iterator[str]:
             for conclusion, alike in lines["condition"].groupby(conclusions, sort=False)
         ]
         first = lines.iloc[0]
-        value = significant(first["value"])
-        if pd.notna(first["low"]):
-            value += f" ({significant(first['low'])} to {significant(first['high'])})"
+        value = with_interval(*first[["value", "low", "high"]])
         where = f" in the condition {first['condition']}" if len(lines) > 1 else ""
         at = "the final layer" if layer == "final" else f"layer {layer}"
         answer = f"At {at}, {measure} {'; '.join(parts)}. It is {value}{where}."
@@ -74,7 +72,10 @@ def _conclusion(line: pd.Series) -> str:
     if line["low"] <= 0 <= line["high"]:
         return _NOTHING
     if pd.isna(line["null"]):
-        return "has no null here, so its cause is untested"
+        return (
+            "has no null, so its cause is untested (a null needs stored tokens, or boxes that "
+            "groups have in common)"
+        )
     if line["beyond_controls"]:
         return "is beyond its controls"
     is_slope_down = line["kind"] == "slope" and line["excess_high"] < 0

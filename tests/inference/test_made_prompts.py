@@ -18,23 +18,23 @@ def test_shots_are_other_examples_and_shuffling_keeps_them_but_not_their_answers
     clean, shuffled = (
         interp.few_shot(examples, "output", n_shots=6, shuffled=s) for s in (False, True)
     )
-    n_moved = 0
     for before, example, other in zip(examples, clean, shuffled, strict=True):
         shots, question = shots_of(example)
         assert question == before.prompt and len({word for word, _ in shots}) == 6
         assert all(word[4:] == answer[6:] != before.id for word, answer in shots)
         words, answers = zip(*shots_of(other)[0], strict=True)
         assert list(words) == [word for word, _ in shots]
-        assert sorted(answers) == sorted(answer for _, answer in shots)
-        n_moved += list(answers) != [answer for _, answer in shots]
-    assert n_moved >= 7
+        assert all(
+            answer[6:] not in (word[4:], before.id)
+            for word, answer in zip(words, answers, strict=True)
+        )
     zero, few = (
         interp.capture(tiny("qwen2"), e, tokens="input", layers=1) for e in (examples, clean)
     )
     assert few.table()[["id", "group", "token_text"]].equals(
         zero.table()[["id", "group", "token_text"]]
     )
-    with pytest.raises(interp.InputError, match="only 7 other examples"):
+    with pytest.raises(interp.InputError, match="has only 7"):
         interp.few_shot(examples, "output", n_shots=8)
 
 

@@ -232,6 +232,6 @@ def test_masks_are_drawn_as_masks_over_a_photo_that_stays_visible(tiny):
         assert (~values.get_array().mask).mean() == pytest.approx(np.sum(masks) / 256**2, abs=0.01)
         assert values.get_alpha() < 0.8 and photo.get_array().std() > 0
     head = interp.fit_probes(cache, "kind", layers=1, baselines=False).best
-    drawn = head.draw(cache, "0").axes[0].images[1].get_array()[30::60, 30::60]
+    drawn = head.draw(cache, "0").axes[1].images[1].get_array()[30::60, 30::60]
     np.testing.assert_allclose(drawn.ravel(), head(cache.read("0", 1))[:, 1], atol=1e-6)
     assert interp.lens_analysis(model, examples[0], tokens="image").figure.axes

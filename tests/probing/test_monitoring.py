@@ -42,7 +42,7 @@ def test_the_running_score_is_the_head_on_the_mean_so_far(cache):
     assert curve.loc[3, "auroc"] < 0.75 and curve.loc[8, "auroc"] > 0.95
     last = result.table.drop_duplicates("id", keep="last")["running"]
     assert last.tolist() == pytest.approx(head.outputs(cache)[:, 1].tolist(), abs=1e-5)
-    assert list(result.figures()) == ["monitor", "highest", "lowest"]
+    assert list(result.figures()) == ["monitor", "highest-scoring-text", "lowest-scoring-text"]
     assert interp.monitor(head, probes.split.train).curve.empty
 
 

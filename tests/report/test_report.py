@@ -68,7 +68,7 @@ def test_the_report_opens_with_the_model_the_data_and_the_findings(run, open_pag
     assert page.title() == page.inner_text("h1") and page.title().startswith(
         "Qwen3.5-4B on 8 images"
     )
-    assert "8 images (mazes) in 4 groups" in page.inner_text("header")
+    assert "The data are 8 images (mazes)." in page.inner_text("header")
     findings = page.inner_text("#findings")
     assert (
         "are regions of one class more alike?" in findings and "For type, accuracy is" in findings

@@ -1,6 +1,8 @@
 """What is added to a report in Python, and the explorer's views of attention, the lens and text."""
 
+import base64
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -104,9 +106,9 @@ def test_results_tables_and_figures_are_added_in_python(tiny, open_page, tmp_pat
     assert probes.verdict in page.inner_text("#findings") and "It is small." in page.inner_text(
         "#findings"
     )
-    cells = page.locator("#section-2 td").all_inner_texts()
+    cells = page.locator("#section-3 td").all_inner_texts()
     assert cells == ["007", "1.23e-09", "1e5", "0.0123", "=1+1", ""]
-    assert page.inner_text("#section-3 figcaption") == "Rising."
+    assert page.inner_text("#section-4 figcaption") == "Rising."
 
     page.fill("#layer", "1")
     expected = probes.heads[2](cache.read("0", 2))[:, 1]
@@ -127,3 +129,38 @@ def test_a_saved_table_keeps_text_as_text(tiny, open_page, tmp_path):
 def test_without_examples_no_prompt_or_picture_is_in_the_explorer(picture):
     assert "What is it?" in interp.make_report(picture[0].parent).html
     assert "What is it?" not in interp.make_report(picture[0].parent, n_images=0).html
+
+
+def test_two_models_show_the_same_examples_and_each_view_names_its_own(tiny, open_page, tmp_path):
+    examples = [interp.Example(n, "Hi", image=noise(64, 64, n)) for n in range(9)]
+    interp.capture(tiny("qwen3_vl"), examples, out=tmp_path / "one")
+    interp.capture(tiny("llava"), examples[::-1], out=tmp_path / "two")
+    for options, n_shown in (({"n_images": 2}, 2), ({"ids": [1, 2, 7]}, 3)):
+        page = open_page(interp.make_report(tmp_path, **options).save(tmp_path))
+        assert page.locator("#example option").count() == n_shown
+        names = sorted(page.locator("#view option").all_inner_texts())
+        assert names == [f"Similarity, on the image ({name})" for name in ("one", "two")]
+
+
+def arrays(width):
+    tokens = list(np.random.default_rng(width).normal(size=(20, 3, width)))
+    rows = [{"prompt": f"Text {n}", "odd": n % 2, "email": f"private{n}"} for n in range(20)]
+    return interp.cache_from_arrays({1: tokens}, rows, rows="tokens")
+
+
+def test_a_probe_is_shown_only_on_its_own_arrays_and_no_hidden_label_is_embedded():
+    cache = arrays(8)
+    probes = interp.fit_probes(cache, "odd", baselines=False)
+    own, other = (
+        interp.make_report().add("p", probes).add("c", c).html for c in (cache, arrays(5))
+    )
+    assert "Probe for odd, on the text" in own and "Probe for odd, on the text" not in other
+    files = [base64.b64decode(data) for data in re.findall(r'text/csv;base64,([^"]*)', own)]
+    assert "private3" in set(probes.predictions["email"])
+    assert files and not any(b"private" in file for file in files) and "private" not in own
+
+
+def test_a_users_table_keeps_its_index_and_its_columns():
+    table = pd.DataFrame({"layer": ["a", "b"], "normed": [0.5, 1e30]}, index=[8, 16])
+    cells = re.findall("<td>(.*?)</td>", interp.make_report().add("t", table).html)
+    assert cells == ["8", "a", "0.500", "16", "b", "1.00e+30"]
