@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import interp
+from interp.figures import style
 from interp.models.sites import SITES
 from interp.tracing.engine import Engine
 from tests import checkpoints
@@ -57,6 +58,12 @@ def gpt2():
 def maze_cache(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mazes")
     return interp.capture(tiny("qwen3_5"), interp.mazes.examples(), out=folder)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_figures():
+    """Embedding a font in a PDF takes a third of a figure's time. The wheel's test does that."""
+    style._STYLE["pdf.fonttype"] = 3
 
 
 @pytest.fixture(autouse=True)

@@ -53,7 +53,7 @@ def effects(
         figure = matrices(by_column, x="Place", y="Layer", legend=legend, signed=legend != _KL)
     line_length = round(11 * figure.get_figwidth())
     figure.suptitle(textwrap.fill(title or f"Edits to {example.id}", line_length), fontsize=9)
-    caption = f"{legend} when one place is edited at one layer, as a mean over the examples."
+    caption = f"{legend} when one place is edited, by the layer where the edit begins."
     if len(columns) > 1:
         caption += " The control is the same edit on as many tokens elsewhere."
     set_caption(figure, caption)

@@ -98,7 +98,9 @@ def knockout_sweep(
         )
     options: dict[str, Json] = {"answers": answers, "over": over, "window": window, "seed": seed}
     options |= {"query": None if query is None else stored_tokens(query), "by_head": by_head}
-    return sweep_result(sweeper, effects, "knockout", options | {"controls": controls}, notes=notes)
+    options["controls"] = controls
+    title = "Attention knockout" if window == 1 else f"Attention knockout, {extent}"
+    return sweep_result(sweeper, effects, "knockout", options, title=title, notes=notes)
 
 
 def _without_unread_places(

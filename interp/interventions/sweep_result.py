@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _N_LARGEST = 10
-_TITLES = {"patch": "Activation patching", "ablate": "Ablation", "knockout": "Attention knockout"}
+_TITLES = {"patch": "Activation patching", "ablate": "Ablation"}
 _VARIES = "(varies)"
 
 
@@ -44,6 +44,12 @@ class Sweep(Result):
         excess, excess_low, excess_high: The effect minus the control's, paired.
         n_tokens, n_control_tokens: How many tokens are edited, on average.
         n_examples, n_groups: How many have that place.
+
+    Terms:
+        patching: Putting activations from one example, the source, into another.
+        ablation, fill: Replacing activations by a neutral value, the fill.
+        knockout: Stopping later tokens from attending to a place.
+        gap: The metric on the source minus that on the example that it is patched into.
     """
 
     table: pd.DataFrame

@@ -110,8 +110,8 @@ def remarks(table: pd.DataFrame) -> Iterator[str]:
         yield "The prompts differ in length, so tokens are counted from the end."
     if "control" in table:
         yield (
-            "control is the same edit on as many tokens elsewhere, and excess is effect minus "
-            "control."
+            "The control is the same edit on as many tokens elsewhere, and excess is the effect "
+            "minus that."
         )
         unmatched = table[table["n_control_tokens"] < table["n_tokens"]].drop_duplicates("place")
         if len(unmatched):

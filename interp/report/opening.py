@@ -35,9 +35,9 @@ def opening(caches: Sequence[Cache], sections: Sequence[Section], *, may_quote: 
     if data:
         sentences.append(f"The data are {joined(phrases)}.")
         if may_quote and (text := next(iter(largest.values()))["first_text"].strip()):
-            sentences.append(f"One of them reads: “{text}”")
+            sentences.append(f"One example reads: “{text}”")
         if len({each["phrase"] for each in data}) > len(phrases):
-            sentences.insert(2, "Each figure says how many it rests on.")
+            sentences.append("Each figure says how many examples it rests on.")
     trained = [model for model in models if not model.endswith("with random weights")]
     short_names = joined(model.rpartition("/")[2] for model in trained or models)
     return Opening(" on ".join(filter(None, [short_names, *phrases[:1]])) or "Report", sentences)

@@ -23,6 +23,8 @@ COMMON = {
     "R²": "The share of a target's variance that is predicted. Its mean alone gives 0.",
     "logit difference": "The log of the odds of one answer against the other.",
     "KL divergence": "How far one distribution over tokens is from another, in nats.",
+    "steering": "Adding a vector to the model's activations as it runs.",
+    "lens": "The model's output head, applied to an earlier layer to see what it would say there.",
     "CKA": "Centred kernel alignment: 1 if two layers are equal up to rotation and scale, and 0 "
     "if they are unrelated.",
 }
