@@ -9,12 +9,13 @@ demo: .venv/.runtime
 	$(BIN)/python -m analyses.similarity runs/demo
 	$(BIN)/python -m analyses.report runs/demo
 
+# Tests start many processes, and without cached bytecode each would compile torch anew.
 test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

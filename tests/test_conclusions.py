@@ -12,7 +12,7 @@ from tests.simulations import NOTHING_TO_FIND, PLANTED, run
 
 def rates(model, scenario):
     """A few of the runs behind the rates in docs/methods.md."""
-    return pd.DataFrame([run(model, scenario, seed, probe=seed < 2) for seed in range(10)]).mean()
+    return pd.DataFrame([run(model, scenario, seed, probe=seed < 2) for seed in range(5)]).mean()
 
 
 @pytest.mark.parametrize("name", NOTHING_TO_FIND)

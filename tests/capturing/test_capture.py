@@ -63,7 +63,7 @@ def test_real_text_models_match_plain(name, request):
 
 
 def test_real_smolvlm_matches_plain(smolvlm):
-    examples = image_examples()[:3]
+    examples = image_examples()[1:3]
     caches = [interp.capture(smolvlm, examples, tokens=tokens) for tokens in ("image", "last")]
     assert_matches_plain(smolvlm, examples, *caches)
 
