@@ -44,7 +44,8 @@ def load_processor(
     stock = _named_class(name, hub.get("revision")) or PROCESSOR_MAPPING.get(type(config), None)
     if stock is None:
         return AutoProcessor.from_pretrained(name, **hub)
-    processor = _without_video(stock).from_pretrained(name, **hub)
+    ready_parts = {_VIDEO: _NoVideo()} if _VIDEO in stock.get_attributes() else {}
+    processor = _without_video(stock).from_pretrained(name, **ready_parts, **hub)
     processor.image_processor = _on_pillow(name, **hub)
     return processor
 
@@ -63,7 +64,11 @@ def _on_pillow(name: str, **hub: Unpack[HubOptions]) -> BaseImageProcessor:
 
 
 def _without_video(stock: type[ProcessorMixin]) -> type[ProcessorMixin]:
-    """Every video processor needs torchvision, so an empty one stands in."""
+    """Every video processor needs torchvision, so an empty one stands in.
+
+    Newer transformers take it as an argument. Older ones load every part regardless, by the method
+    that `load_parts` replaces.
+    """
 
     def load_parts(_: type, *arguments: object, **options: object) -> list[object]:
         kept = [part for part in stock.get_attributes() if part != _VIDEO]
