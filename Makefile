@@ -5,7 +5,7 @@ DEMO_MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 .PHONY: demo test
 
 demo: .venv/.runtime
-	$(BIN)/python -m experiments.cache --model $(DEMO_MODEL) --out runs/demo
+	$(BIN)/python -m experiments.cache --model $(DEMO_MODEL) --n-mazes 8 --out runs/demo --overwrite
 	$(BIN)/python -m analyses.similarity runs/demo
 	$(BIN)/python -m analyses.report runs/demo
 
