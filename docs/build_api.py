@@ -7,11 +7,13 @@ import textwrap
 import typing
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 
 import interp
 from interp.mazes import analysis, behaviour, exit_study, navigator
 from interp.report import Report
+from interp.results.terms import SECTION, entries_in
 
 OPENING = """\
 # API
@@ -93,10 +95,7 @@ _STUDIES = (analysis, behaviour, exit_study, navigator)  # imported, so that nam
 
 
 def resolved(dotted):
-    found = interp
-    for name in dotted.split("."):
-        found = getattr(found, name)
-    return found
+    return attrgetter(dotted)(interp)
 
 
 def signature(name, function):
@@ -110,15 +109,14 @@ def prose(item):
     """Its docstring, with the sections of columns and terms as tables."""
 
     def table(match):
-        entries = re.findall(r"^ {4}(\S[^:\n]*): (.*(?:\n {8}.*)*)", match[2], re.MULTILINE)
         lines = [f"| {match[1].removesuffix('s')} | Meaning |", "| --- | --- |"]
-        for names, meaning in entries:
+        for names, meaning in entries_in(match[2]).items():
             quoted = ", ".join(f"`{name}`" for name in names.split(", "))
-            lines.append(f"| {quoted} | {' '.join(meaning.replace('|', '&#124;').split())} |")
+            lines.append(f"| {quoted} | {meaning.replace('|', '&#124;')} |")
         return "\n".join(lines) + "\n"
 
     text = inspect.getdoc(item) or ""
-    return re.sub(r"^(Columns|Terms):\n((?: {4}.*\n?)+)", table, text, flags=re.MULTILINE).strip()
+    return SECTION.sub(table, text).strip()
 
 
 def documented_fields(cls):
@@ -132,10 +130,10 @@ def documented_fields(cls):
 
 def class_entry(name, cls):
     listed = MEMBERS.get(cls.__name__, "").split()
-    own = [n for n in vars(cls) if not n.startswith("_") or n == "__call__"]
+    public = [n for n in vars(cls) if not n.startswith("_") or n == "__call__"]
     attributes = {} if listed else dict(documented_fields(cls))
     methods = []
-    for member_name in listed or own:
+    for member_name in listed or public:
         member = inspect.getattr_static(cls, member_name, None)
         if isinstance(member, property | cached_property) and member.__doc__:
             attributes[member_name] = " ".join(member.__doc__.split())

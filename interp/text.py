@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,6 +25,11 @@ class Row(NamedTuple):
 def plain_name(name: object) -> str:
     """A column's name without what people vary: letter case and spaces."""
     return "_".join(str(name).lower().split())
+
+
+def spellings_of(name: str, known: Collection[str]) -> list[str]:
+    """The name itself if it is known, and else those that differ from it only as people vary."""
+    return [name] if name in known else [k for k in known if plain_name(k) == plain_name(name)]
 
 
 def check_text(field: str, text: str) -> None:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,7 +40,6 @@ from interp.cache.patterns import StoredPatterns
 from interp.cache.records import Record, parse_record
 from interp.cache.stored_rows import BOX, StoredRows, chunk_cuts
 from interp.cache.transformer_lens import activation_cache
-from interp.display import data_phrase
 from interp.errors import InputError, listed
 from interp.geometry import Boxes, Masks
 from interp.layers import PATTERN, Layer, StackName, Tap, choose_layers, describe
@@ -50,7 +48,7 @@ from interp.rows.identity import RowIds
 from interp.rows.pooling import Pooling
 from interp.rows.regions import unpacked_masks
 from interp.rows.spec import RowSpec
-from interp.text import Label, plain_name
+from interp.text import Label, spellings_of
 
 if TYPE_CHECKING:
     from transformer_lens import ActivationCache
@@ -134,27 +132,6 @@ class Cache:
     def model_name(self) -> str:
         name = self.info["model"]
         return f"{name} with random weights" if self.info["random_weights"] else name
-
-    @property
-    def data_name(self) -> str:
-        """Its examples in a few words, such as "600 texts (cities.csv)"."""
-        images = {image["key"] for record in self.examples for image in record.images}
-        return data_phrase(len(self), len(images), self.info.get("data", ()))
-
-    @property
-    def subject(self) -> str:
-        """The model and the data, as figures name them."""
-        return f"{self.model_name} on {self.data_name}"
-
-    @property
-    def short_name(self) -> str:
-        return f"a cache of {self.model_name}" if self.is_temporary else self.folder.absolute().name
-
-    @property
-    def is_temporary(self) -> bool:
-        """Whether it was made without `out`, and so goes when nothing uses it any more."""
-        is_ours = self.folder.name.startswith("interp-")
-        return is_ours and self.folder.parent == Path(tempfile.gettempdir())
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -255,11 +232,10 @@ class Cache:
         """A cache for each value of a label of examples, by that value."""
         parts: dict[Label, list[Record]] = {}
         for record in self.examples:
-            values = {plain_name(name): value for name, value in record.labels.items()}
-            if (value := record.labels.get(label, values.get(plain_name(label)))) is not None:
-                parts.setdefault(value if isinstance(value, Label) else str(value), []).append(
-                    record
-                )
+            names = spellings_of(label, record.labels)
+            if names and (value := record.labels[names[-1]]) is not None:
+                key = value if isinstance(value, Label) else str(value)
+                parts.setdefault(key, []).append(record)
         if not parts:
             known = sorted({name for record in self.examples for name in record.labels})
             raise InputError(f"No example has the label {label!r}. They have {listed(known)}.")

@@ -13,7 +13,7 @@ from interp.cache.stored_rows import BOX as BOX
 from interp.cache.stored_rows import label_column
 from interp.errors import InputError, listed
 from interp.geometry import overlaps
-from interp.text import plain_name
+from interp.text import spellings_of
 
 
 def relative_boxes(cache: Cache, table: pd.DataFrame) -> Float[np.ndarray, "row 4"]:
@@ -56,7 +56,7 @@ def label_name(cache: Cache, name: str) -> tuple[str, bool]:
     """A label as it is stored, given in any letter case, and whether regions carry it."""
     of_regions = {label for record in cache.examples for label in record.region_labels}
     known = of_regions | {n for r in cache.examples for n in (*r.labels, *r.token_labels)}
-    matches = [name] if name in known else [k for k in known if plain_name(k) == plain_name(name)]
+    matches = spellings_of(name, known)
     if len(matches) != 1:
         raise InputError(f"The cache has no label {name!r}. It has {listed(sorted(known))}.")
     return matches[0], matches[0] in of_regions

@@ -8,7 +8,7 @@ from PIL import Image
 from caches import digest
 from interp.cache.records import Message
 from interp.encoding.prompts import Prompt
-from interp.examples import Turn
+from interp.examples import Example, Turn
 
 
 def group_of(prompt: Prompt, messages: list[Message] | None = None) -> str:
@@ -40,6 +40,12 @@ def stored_messages(prompt: Prompt, turns: Sequence[Turn] | None = None) -> list
     if example.token_ids is not None:
         return [Message(role="user", content=prompt.text)]
     return text_messages(turns or example.turns)
+
+
+def with_prefill(messages: list[Message], example: Example) -> list[Message]:
+    if not example.prefill:
+        return messages
+    return [*messages, Message(role="assistant", content=example.prefill)]
 
 
 def text_messages(turns: Sequence[Turn]) -> list[Message]:

@@ -11,8 +11,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from caches import Block, digest
-from interp.cache.records import AttendedRecord, ImageRecord, Message, Record, StackKeys
-from interp.capturing.groups import group_of, pixels_hash, stored_messages
+from interp.cache.records import AttendedRecord, ImageRecord, Record, StackKeys
+from interp.capturing.groups import group_of, pixels_hash, stored_messages, with_prefill
 from interp.capturing.jobs import Job, Selection, make_job
 from interp.encoding.encoder import Encoder
 from interp.encoding.pictures import Picture
@@ -120,14 +120,12 @@ class Survey:
         self._count(request)
         messages = stored_messages(prompt, turns)
         group = group_of(prompt, messages)
-        if example.prefill:
-            messages.append(Message(role="assistant", content=example.prefill))
         record = Record(
             id=example.id,
             group=group,
             labels=example.labels,
             region_labels=example.region_labels,
-            messages=messages,
+            messages=with_prefill(messages, example),
             reply=example.reply,
             content=_content(request),
             token_labels=self._token_labels(request),

@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from interp.arguments import ARRAY, INDEX, checked, of_class
+from interp.cache.naming import model_and_data
 from interp.cache.reading import Cache
 from interp.cache.regions import region_similarity
 from interp.figures.annotations import name_subject, set_caption
@@ -57,7 +58,7 @@ def heatmaps(cache: Cache, id: str, region: int, layers: Sequence[Layer] | None 
     set_caption(
         figure, f"The cosine similarity of every region to the outlined one, in the example {id}."
     )
-    name_subject(figure, cache.select([id]).subject)
+    name_subject(figure, model_and_data(cache.select([id])))
     return figure
 
 

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from interp.arguments import ARRAY, INDEX, NUMBER, TEXT, WHOLE, checked, list_of
+from interp.cache.naming import model_and_data
 from interp.cache.reading import Cache
 from interp.cache.tables import BOX, thumbnails_onto_tiles, tile_tokens
 from interp.errors import InputError
@@ -107,7 +108,7 @@ def _draw(
         )
     figure.suptitle(title, fontsize=9)
     set_caption(figure, f"{legend}, on each token of the example {id}. Grey is off the scale.")
-    name_subject(figure, cache.select([id]).subject)
+    name_subject(figure, model_and_data(cache.select([id])))
     return figure
 
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from interp.cache.records import Message
-from interp.capturing.groups import group_of, stored_messages
+from interp.capturing.groups import group_of, stored_messages, with_prefill
 from interp.encoding.encoder import Encoder
 from interp.encoding.prompts import Prompt
 from interp.encoding.regions import regions_of
@@ -45,7 +44,7 @@ def lens_example(encoder: Encoder, prompt: Prompt, table: pd.DataFrame) -> Shown
     note = f"{encoder.model.name}."
     if len(prompt.pictures) > 1:
         note += f" This is image 1 of {len(prompt.pictures)}."
-    found = [
+    example_views = [
         views.value_view(
             "Logit lens",
             "Probability" if has_words else "Probability of the likeliest token",
@@ -59,7 +58,7 @@ def lens_example(encoder: Encoder, prompt: Prompt, table: pd.DataFrame) -> Shown
         )
         for part in parts
     ]
-    return _shown(prompt, found)
+    return _shown(prompt, example_views)
 
 
 def _word_names(lines: pd.DataFrame) -> list[str]:
@@ -74,7 +73,7 @@ def scored_examples(
     for prompt in prompts[:_N_SCORED]:
         tokens = table[table["id"] == prompt.example.id]
         scores = tokens.filter(_SCORES)
-        found = [
+        example_views = [
             views.value_view(
                 "Scores",
                 "Nats",
@@ -86,15 +85,13 @@ def scored_examples(
             )
             for part in views.token_parts(tokens.assign(token_text=tokens["token"]), None)
         ]
-        examples.append(_shown(prompt, found))
+        examples.append(_shown(prompt, example_views))
     return examples
 
 
-def _shown(prompt: Prompt, found: Sequence[View]) -> Shown:
+def _shown(prompt: Prompt, example_views: Sequence[View]) -> Shown:
     example = prompt.example
-    messages = stored_messages(prompt)
-    if example.prefill:
-        messages.append(Message(role="assistant", content=example.prefill))
+    messages = with_prefill(stored_messages(prompt), example)
     picture = None
     if prompt.pictures:
         first = prompt.pictures[0]
@@ -102,5 +99,5 @@ def _shown(prompt: Prompt, found: Sequence[View]) -> Shown:
     image_keys = [each.digest for each in prompt.pictures]
     condition = example.labels.get("condition")
     return views.shown(
-        example.id, group_of(prompt), condition, messages, image_keys, picture, found
+        example.id, group_of(prompt), condition, messages, image_keys, picture, example_views
     )

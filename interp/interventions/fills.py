@@ -152,25 +152,27 @@ class MeanOfOthers:
 
     def __call__(self, unedited: Unedited, case: Case, tap: Tap, place: Place) -> Values:
         is_visual = self._rows[case].is_visual
-        own = unedited.rows[case][tap][: len(is_visual)]
+        case_rows = unedited.rows[case][tap][: len(is_visual)]
         if self._last is None or self._last[:2] != (case, tap):
-            self._last = self._means(case, tap, own)
+            self._last = self._means(case, tap, case_rows)
         positions = case.places[place]
         values = self._last.means[self._last.kinds[positions]]
         lacks_others = self._last.lacks_others[positions]
         for visual in np.unique(is_visual[positions[lacks_others]]):
             outside = _outside(is_visual == visual, positions)
-            values[lacks_others & (is_visual[positions] == visual)] = own[outside].float().mean(0)
+            values[lacks_others & (is_visual[positions] == visual)] = (
+                case_rows[outside].float().mean(0)
+            )
         return values
 
-    def _means(self, case: Case, tap: Tap, own: Values) -> _Means:
+    def _means(self, case: Case, tap: Tap, case_rows: Values) -> _Means:
         kinds = self._kinds(case)
         sums = self._sums[tap]
         counts = self._counts
         if self._leaves_own_out and self._has_others:
-            sums = sums.index_add(0, kinds, own.float().cpu(), alpha=-1)
+            sums = sums.index_add(0, kinds, case_rows.float().cpu(), alpha=-1)
             counts = counts - kinds.bincount(minlength=len(counts))
-        means = (sums.movedim(0, -1) / counts.clamp(min=1)).movedim(-1, 0).to(own.device)
+        means = (sums.movedim(0, -1) / counts.clamp(min=1)).movedim(-1, 0).to(case_rows.device)
         lacks_others = (counts[kinds] < 1).numpy()
         if not self._has_other_pictures:
             lacks_others |= self._rows[case].is_visual

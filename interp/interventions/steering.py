@@ -26,8 +26,7 @@ from interp.arguments import (
     dict_of,
 )
 from interp.cache.reading import Cache
-from interp.cache.records import Message
-from interp.capturing.groups import group_of, stored_messages
+from interp.capturing.groups import group_of, stored_messages, with_prefill
 from interp.display import counted, layer_names, significant
 from interp.edits import Edit
 from interp.encoding.encoder import Encoder
@@ -211,9 +210,7 @@ def are_seen(prompts: Iterable[Prompt], origins: Collection[Origin]) -> Bool[np.
     for prompt in prompts:
         example = prompt.example
         question = stored_messages(prompt)
-        whole = list(question)
-        if example.prefill:
-            whole.append(Message(role="assistant", content=example.prefill))
+        whole = with_prefill(question, example)
         images = [picture.digest for picture in prompt.pictures]
         # Where the user gave groups, one question with other prefills may be independent.
         texts = (question if example.group is None else whole, whole)

@@ -28,6 +28,7 @@ from interp.arguments import (
 )
 from interp.cache.coverage import Covering
 from interp.cache.first_tokens import first_token_note
+from interp.cache.naming import model_and_data
 from interp.cache.reading import Cache, open_cache
 from interp.devices import analysis_device
 from interp.errors import InputError
@@ -186,7 +187,7 @@ def fit_probes(
     if with_baselines:
         random = {name: alongside[name] for name in others if others[name].info["random_weights"]}
         curve = _with_baselines(fitted, own, random, seed)
-    curve.attrs[SUBJECT] = cache.subject
+    curve.attrs[SUBJECT] = model_and_data(cache)
     heads = _heads(fitted, plan)
     best = min(fitted.fits, key=lambda of_layer: of_layer.probe[0].tune_loss)
     left_out = list(fitted.task.notes)

@@ -100,7 +100,7 @@ class Monitor(Result):
 
     def _shown(self, record: Record) -> views.Shown:
         tokens = self._tokens(record)
-        found = [
+        example_views = [
             views.value_view(
                 self.legend,
                 "Probability",
@@ -113,7 +113,7 @@ class Monitor(Result):
             )
             for part in views.token_parts(tokens, None)
         ]
-        return views.of_record(record, None, found)
+        return views.of_record(record, None, example_views)
 
 
 @checked(head=of_class("Head", "a Head, such as probes.best"), of=CLASS)

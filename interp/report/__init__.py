@@ -27,6 +27,7 @@ from interp.arguments import (
     list_of,
     of_class,
 )
+from interp.cache.naming import model_and_data, short_name
 from interp.cache.reading import Cache, open_cache
 from interp.errors import InputError
 from interp.figures.files import FIGURE, to_png
@@ -75,7 +76,7 @@ class Report:
         own_findings = [caption] if caption else []
         if isinstance(content, Cache):
             self._caches.append(content)
-            notes = [f"The explorer, below, has the activations of {content.subject}."]
+            notes = [f"The explorer, below, has the activations of {model_and_data(content)}."]
             self._sections.append(Section(title, findings=own_findings, notes=notes))
         elif isinstance(content, Result):
             self._sections.append(_result_section(title, content, own_findings))
@@ -123,7 +124,7 @@ class Report:
             ],
             names_subjects=len({section.models for section in sections} - {""}) > 1,
             explorer=explorer(self._caches, sections, self._n_examples, self._ids),
-            caches=[(cache.short_name, facts(cache)) for cache in self._caches],
+            caches=[(short_name(cache), facts(cache)) for cache in self._caches],
             packaged=_packaged,
         )
 

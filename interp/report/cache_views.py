@@ -56,20 +56,20 @@ class CacheViews:
 
     def shown(self, record: Record, cosine_bytes: int) -> Shown:
         example = _Example(self.cache.select([record.id]), record)
-        found: list[View] = []
+        example_views: list[View] = []
         if self._rows:
-            found += example.at(self._rows.site).similarity(cosine_bytes)
+            example_views += example.at(self._rows.site).similarity(cosine_bytes)
         for heads in self._probes:
-            found += example.at(next(iter(heads.values())).spec.site).probe_outputs(heads)
+            example_views += example.at(next(iter(heads.values())).spec.site).probe_outputs(heads)
         if record.attended:
-            found += example.at(PATTERN).attention()
+            example_views += example.at(PATTERN).attention()
         if self._rows and record.token_labels and self._rows.stack == "decoder":
-            found += example.at(self._rows.site).token_labels()
-        for view in found:
+            example_views += example.at(self._rows.site).token_labels()
+        for view in example_views:
             view["note"] = f"{self.cache.model_name}. {view['note']}".strip()
             if len(record.images) > 1:
                 view["note"] += f" This is image {example.image + 1} of {len(record.images)}."
-        return views.of_record(record, example.picture, found)
+        return views.of_record(record, example.picture, example_views)
 
 
 def _can_show(section: Section, cache: Cache) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from interp.cache.naming import data_name, short_name
 from interp.cache.reading import Cache, Record
 from interp.errors import InputError, listed
 from interp.report.cache_views import CacheViews
@@ -27,7 +28,7 @@ class Explorer:
     """On what is left out."""
 
 
-class _Found(NamedTuple):
+class _FromSource(NamedTuple):
     example: Shown
     source: str
     """The name of its cache or result."""
@@ -45,19 +46,20 @@ def explorer(
         raise InputError(
             f"ids has {listed(sorted(lacking))}, of which no cache has anything to show."
         )
-    found: list[_Found] = []
+    gathered: list[_FromSource] = []
     notes = []
     for views in usable[:_MAX_CACHES]:
         # The examples of earlier caches come first, so that each has the views of all.
-        wanted = set(ids) or {each.example["id"] for each in found}
+        wanted = set(ids) or {each.example["id"] for each in gathered}
         chosen = [record for record in views.examples if record.id in wanted]
         if not ids:
             chosen = chosen[:n_examples] or _spread_over_groups(views.examples, n_examples)
         cosine_bytes = _COSINE_BYTES // (max(len(chosen), 1) * len(usable[:_MAX_CACHES]))
-        found += [_Found(views.shown(r, cosine_bytes), views.cache.short_name) for r in chosen]
+        name = short_name(views.cache)
+        gathered += [_FromSource(views.shown(record, cosine_bytes), name) for record in chosen]
         n_left_out = len(views.cache) - len(chosen)
         notes.append(
-            f"It shows {len(chosen):,} of the {views.cache.data_name} in {views.cache.short_name}"
+            f"It shows {len(chosen):,} of the {data_name(views.cache)} in {name}"
             + (f", and leaves out {n_left_out:,}." if n_left_out else ".")
         )
     if left_out := usable[_MAX_CACHES:]:
@@ -66,8 +68,10 @@ def explorer(
         kept = evenly_spaced(len(section.examples), n_examples)
         if section.provenance and len(section.examples) > 1:
             notes.append(f"{section.title} is shown for {len(kept)} of {section.provenance.data}.")
-        found += [_Found(section.examples[n], section.folder or section.title) for n in kept]
-    groups = _side_by_side(_merged(found))
+        gathered += [
+            _FromSource(section.examples[n], section.folder or section.title) for n in kept
+        ]
+    groups = _side_by_side(_merged(gathered))
     return Explorer(groups, notes) if groups else None
 
 
@@ -88,14 +92,14 @@ def _spread_over_groups(records: Sequence[Record], n_wanted: int) -> list[Record
     return [record for index in chosen for record in sets[index]][:n_wanted]
 
 
-def _merged(found: Sequence[_Found]) -> list[Shown]:
+def _merged(gathered: Sequence[_FromSource]) -> list[Shown]:
     """Each example once. A kind of view that several sources have is named after its own."""
     sources: dict[str, set[str]] = defaultdict(set)
-    for example, source in found:
+    for example, source in gathered:
         for view in example["views"]:
             sources[view["name"]].add(source)
     examples: dict[str, Shown] = {}
-    for new, source in found:
+    for new, source in gathered:
         example = examples.setdefault(new["key"], {**new, "views": []})
         example["picture"] = example["picture"] or new["picture"]
         for view in new["views"]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from interp.cache.naming import data_name
 from interp.cache.reading import Cache
 from interp.display import counted, joined
 from interp.layers import describe
@@ -47,7 +48,7 @@ def _data(cache: Cache) -> str:
     n_groups = len({record.group for record in cache.examples})
     labels = [name for r in cache.examples for name in (*r.region_labels, *r.labels)]
     labelled = f", labelled by {joined(labels)}" if labels else ""
-    return f"{cache.data_name} in {counted(n_groups, 'group')}{labelled}"
+    return f"{data_name(cache)} in {counted(n_groups, 'group')}{labelled}"
 
 
 def facts(cache: Cache) -> dict[str, str]:

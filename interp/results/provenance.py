@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from caches import Store, digest
+from interp.cache.naming import data_name, is_temporary
 from interp.cache.reading import Cache, Record
 from interp.display import joined
 from interp.models.checkpoint import file_sha256
@@ -31,7 +32,7 @@ def data_of(cache: Cache) -> Data:
     first = cache.examples[0].messages[-1]["content"] if len(cache) else ""
     names = cache.info.get("data", [])
     return Data(
-        phrase=cache.data_name, names=names, n_examples=len(cache), first_text=excerpt(first)
+        phrase=data_name(cache), names=names, n_examples=len(cache), first_text=excerpt(first)
     )
 
 
@@ -109,7 +110,7 @@ def _cache_source(used: Cache) -> Source:
         f"{len(whole):,} examples from {whole.model_name} (weights {settings['weights']:.8}, "
         f"{settings['dtype']}), {settings['tokens']} tokens, site {whole.site}"
     )
-    path = None if used.is_temporary else str(used.folder.resolve())
+    path = None if is_temporary(used) else str(used.folder.resolve())
     return Source(
         "cache", description, whole.fingerprint, path, used.site, used.model_name, data_of(used)
     )

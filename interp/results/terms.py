@@ -4,7 +4,7 @@ import inspect
 import re
 from dataclasses import dataclass, field
 
-_SECTION = re.compile(r"^(Columns|Terms)[^\n]*:\n((?: {4}.*\n?)+)", re.MULTILINE)
+SECTION = re.compile(r"^(Columns|Terms)[^\n]*:\n((?: {4}.*\n?)+)", re.MULTILINE)
 _ENTRY = re.compile(r"^ {4}(\S[^:\n]*): (.*(?:\n {8}.*)*)", re.MULTILINE)
 
 
@@ -21,7 +21,12 @@ def definitions_in(*documented: object) -> Definitions:
     """From their docstrings' sections "Columns:" and "Terms:", with lines of "name: meaning"."""
     definitions = Definitions()
     for item in documented:
-        for heading, lines in _SECTION.findall(inspect.getdoc(item) or ""):
-            entries = {names: " ".join(text.split()) for names, text in _ENTRY.findall(lines)}
+        for heading, lines in SECTION.findall(inspect.getdoc(item) or ""):
+            entries = entries_in(lines)
             (definitions.columns if heading == "Columns" else definitions.terms).update(entries)
     return definitions
+
+
+def entries_in(lines: str) -> dict[str, str]:
+    """Of one section."""
+    return {names: " ".join(text.split()) for names, text in _ENTRY.findall(lines)}

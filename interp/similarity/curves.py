@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from interp.arguments import CACHE_OR_FOLDER, checked
 from interp.cache.first_tokens import without_stray_first_tokens
+from interp.cache.naming import model_and_data
 from interp.cache.reading import Cache, Record, open_cache
 from interp.devices import analysis_device
 from interp.errors import InputError, listed
@@ -155,7 +156,7 @@ def measure_curves(
             "There are no pairs to compare: it takes examples from two or more groups."
         )
     curves = pd.DataFrame(lines)
-    curves.attrs[SUBJECT] = cache.subject
+    curves.attrs[SUBJECT] = model_and_data(cache)
     return Measured(curves, gaps)
 
 
