@@ -52,7 +52,7 @@ def lens_example(encoder: Encoder, prompt: Prompt, table: pd.DataFrame) -> Shown
             by_layer_option_and_place("probability"),
             layers=layers,
             option_name="Word",
-            options=_word_names(lines) if has_words else [],
+            options=_word_names(lines.head(tokens.shape[1])) if has_words else [],
             words=None if has_words else tokens,
             note=note,
         )
@@ -62,7 +62,8 @@ def lens_example(encoder: Encoder, prompt: Prompt, table: pd.DataFrame) -> Shown
 
 
 def _word_names(lines: pd.DataFrame) -> list[str]:
-    return [f"{w} ({t!r})" for w, t in lines.drop_duplicates("word")[["word", "token"]].to_numpy()]
+    """From the lines of one layer and place. A word that was given twice is named twice."""
+    return [f"{word} ({token!r})" for word, token in lines[["word", "token"]].to_numpy()]
 
 
 def scored_examples(

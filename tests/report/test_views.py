@@ -31,7 +31,7 @@ def picture(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("picture")
     interp.capture(model, [example], out=folder / "tokens")
     interp.capture(model, [example], tokens="last", site="pattern", out=folder / "patterns")
-    lens = interp.lens_analysis(model, example, tokens="image", words=["a", "b"])
+    lens = interp.lens_analysis(model, example, tokens="image", words=["a", "b", "a"])
     lens.save(folder / "lens")
     return interp.make_report(folder).save(folder), model, example, lens
 
