@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import interp
-from tests.reference import MANY
+from tests.reference import MANY, noise
 
 
 def test_figures_name_the_model_and_the_file(tiny, tmp_path):
@@ -61,3 +61,16 @@ def test_a_decoder_continues_where_its_tower_ends():
     )
     (axes,) = interp.figures.by_depth({"a": [curve, curve]}, legend="Accuracy").axes
     assert [line.get_xdata().tolist() for line in axes.lines[:2]] == [[0, 4], [4, 8]]
+
+
+def test_a_towers_final_layer_stands_at_the_towers_depth_and_not_the_decoders(tiny):
+    model = tiny("idefics3")
+    examples = [interp.Example(n, image=noise(64, 64, n), labels={"y": n % 2}) for n in range(10)]
+    cache = interp.capture(model, examples, site="vision", pool="mean")
+    n_blocks = model.config.vision_config.num_hidden_layers
+    assert n_blocks != model.n_layers
+    for curve in (
+        interp.fit_probes(cache, "y", baselines=False).curve,
+        interp.similarity_curves(cache),
+    ):
+        assert set(curve.query("normed")["layer"]) == {n_blocks}

@@ -42,7 +42,7 @@ from interp.cache.stored_rows import BOX, StoredRows, chunk_cuts
 from interp.cache.transformer_lens import activation_cache
 from interp.errors import InputError, listed
 from interp.geometry import Boxes, Masks
-from interp.layers import PATTERN, Layer, StackName, Tap, choose_layers, describe
+from interp.layers import PATTERN, Layer, StackName, Tap, choose_layers, depth, describe
 from interp.rows.attended import Onto
 from interp.rows.identity import RowIds
 from interp.rows.pooling import Pooling
@@ -154,6 +154,13 @@ class Cache:
     @property
     def stack(self) -> StackName:
         return self.store.manifest.sites[self.site]["stack"]
+
+    def depth_of(self, layer: Layer) -> int:
+        """Its number in a table. A tower's depth is not stored, so its deepest layer stands in."""
+        if self.stack == "decoder":
+            return depth(layer, self.info["n_layers"])
+        stored = self.store.manifest.settings["layers"][self.site]
+        return depth(layer, max((k for k in stored if k != "final"), default=0))
 
     @checked()
     def row_spec(self, layer: Layer) -> RowSpec:

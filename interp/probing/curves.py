@@ -8,7 +8,6 @@ import pandas as pd
 import torch
 
 from interp.cache.tables import BOX
-from interp.layers import depth
 from interp.probing.methods import LayerFits, held_out_outputs
 from interp.probing.targets import Targets
 from interp.probing.tasks import Task
@@ -25,13 +24,12 @@ def chosen_outputs(fits: Sequence[LayerFits]) -> Targets:
 def curve_of(
     task: Task, fits: Sequence[LayerFits], controls: Mapping[str, Sequence[Targets]]
 ) -> pd.DataFrame:
-    n_layers = task.parts.train.cache.info["n_layers"]
     lines = []
     for of_layer in fits:
         outputs = held_out_outputs(of_layer.probe)
         score = task.score(outputs)
         line = {
-            "layer": depth(of_layer.layer, n_layers),
+            "layer": task.parts.train.cache.depth_of(of_layer.layer),
             "normed": of_layer.layer == "final",
             "score": score.value,
             "low": score.low,

@@ -15,7 +15,7 @@ from interp.cache.reading import Cache, Record, open_cache
 from interp.devices import analysis_device
 from interp.errors import InputError, listed
 from interp.figures.annotations import SUBJECT
-from interp.layers import Layers, choose_layers, depth
+from interp.layers import Layers, choose_layers
 from interp.similarity.controls import RawInputs, columns_of, measure_plain, measure_with_controls
 from interp.similarity.differences import Gap
 from interp.similarity.labels import choose_comparison, default_by, default_label, split_conditions
@@ -138,7 +138,7 @@ def measure_curves(
                         {
                             "condition": condition,
                             "measure": measure.name,
-                            "layer": depth(layer, cache.info["n_layers"]),
+                            "layer": cache.depth_of(layer),
                             "normed": layer == "final",
                             **columns_of(measure, cosines, raw_inputs),
                             "kind": measure.kind,
